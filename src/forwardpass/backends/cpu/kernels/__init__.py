@@ -1,0 +1,1 @@
+"""Python functions that emit the machine code of each operation."""

@@ -1,0 +1,74 @@
+"""What the engine asks of a back end: one step over a ragged batch of sequences."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from forwardpass.arrays import Floats
+
+PAGE_SIZE = 64  # positions in a page of keys and values
+EMPTY_STATE = 0  # the slot of recurrent state before any token: always zero, never written
+
+KVType = Literal["f32", "f16", "q8_0"]
+
+# Gets a tap's value for all the rows of the step, [rows, width], and may change it in place; it
+# must copy what it keeps. After `output_rows`, it gets only those rows. Attention weights are
+# [rows, heads, last position in the step + 1], zero where masked; changing them has no effect.
+Hook = Callable[[Floats], None]
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one sequence: a prefill chunk, or a decode row and its drafts."""
+
+    tokens: Sequence[int]
+    start: int  # the position of the first
+    outputs: int  # how many of the last rows need logits
+    # Per pool of the layout, the page of each PAGE_SIZE positions from 0 to the span's end.
+    # Pages wholly before the first row's window are not read: any valid page id will do.
+    pages: Sequence[Sequence[int]]
+    # For recurrent models: the slot that holds the state before the first token, then the slot to
+    # leave it in after each token. Repeat a slot to update in place; move on to keep a snapshot.
+    states: Sequence[int] = ()
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The attention layers that have the same window. One page id stands for a page in each."""
+
+    window: int | None
+    page_bytes: int
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """What a model keeps for a sequence."""
+
+    pools: tuple[Pool, ...]
+    state_bytes: int  # of one slot of recurrent state; 0 if the model has none
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a back end reserves. Memory is committed only as it is first used."""
+
+    context: int
+    pages: tuple[int, ...]  # per pool
+    states: int = 1  # slots, EMPTY_STATE included
+    rows: int = 512  # in one step
+    outputs: int = 64  # rows with logits in one step
+
+
+class Runner(Protocol):
+    """A model on a back end. One thread at a time may use it."""
+
+    def run(self, spans: Sequence[Span], hooks: Mapping[str, Hook] | None = None) -> Floats:
+        """Logits [output rows, vocabulary], in the spans' order and valid until the next call.
+
+        A row's bits depend only on its own sequence's tokens and adapter.
+        """
+
+    def copy_page(self, pool: int, source: int, target: int) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Finds and reads model files: out come metadata and named tensors."""

@@ -1,0 +1,17 @@
+"""An opened model, whichever way it is stored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from forwardpass.checkpoint.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # what to call the model: its hub id, or its file's or folder's name
+    format: Literal["gguf", "safetensors"]
+    path: Path  # the (first) GGUF file, or the folder with config.json and the tokenizer's files
+    metadata: Mapping[str, Any]  # GGUF's key-values (arrays as lists), or config.json
+    tensors: Mapping[str, Tensor]  # by their stored names

@@ -1,0 +1,1 @@
+"""A vector language over LLVM IR, with its compiler and cache."""

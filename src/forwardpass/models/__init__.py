@@ -1,0 +1,1 @@
+"""Shared blocks, and one small file per model family."""

@@ -1,0 +1,1 @@
+"""Block formats, each described once, and the quantizers."""
