@@ -1,0 +1,73 @@
+"""The one request that the library, the commands and every HTTP protocol translate to."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from forwardpass.backends.step import Hook
+from forwardpass.engine.sampling.settings import Sampling, is_whole
+from forwardpass.errors import RequestError
+
+Prompt = str | Sequence[int]
+Message = Mapping[str, Any]  # in OpenAI's chat format
+Conversation = str | Sequence[Message]  # a string is one user message
+
+MAX_CHOICES = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Prompt | None = None  # continued as it is
+    messages: Conversation | None = None  # or templated; a last assistant message is continued
+    sampling: Sampling = field(default_factory=Sampling)
+    n: int = 1  # choices, which share the prompt's prefill
+    lora: str | bool | None = None  # an adapter's name; False for none; None for the default
+    overflow: Literal["error", "shift"] = "error"
+
+    # Only with messages.
+    tools: Sequence[Mapping[str, Any]] | None = None  # in OpenAI's format, `strict` included
+    tool_choice: str | Mapping[str, Any] | None = None  # auto, none, required, or which tool
+    parallel_tool_calls: bool = True
+    thinking: bool | None = None  # None leaves it to the model
+    template_variables: Mapping[str, Any] | None = None
+
+    # Not keywords of the library.
+    limit_includes_reasoning: bool = False  # what `max_tokens` means over HTTP
+    hooks: Mapping[str, Hook] | None = None  # by tap name, for traces and interventions
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("give either a prompt or messages", "prompt")
+        if not (is_whole(self.n) and 1 <= self.n <= MAX_CHOICES):
+            raise RequestError(f"n must be from 1 to {MAX_CHOICES}, not {self.n!r}", "n")
+        if self.overflow not in ("error", "shift"):
+            message = f"overflow must be 'error' or 'shift', not {self.overflow!r}"
+            raise RequestError(message, "overflow")
+        for name in ("thinking", "parallel_tool_calls"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise RequestError(f"{name} must be True or False, not {value!r}", name)
+        for name in ("tools", "tool_choice", "thinking", "template_variables"):
+            if self.messages is None and getattr(self, name) is not None:
+                raise RequestError(f"{name} needs the chat template: send messages", name)
+
+
+_SAMPLING_KEYWORDS = {setting.name for setting in fields(Sampling)}
+_REQUEST_KEYWORDS = {
+    *("n", "lora", "overflow"),
+    *("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables"),
+}
+
+
+def from_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], **input: Any) -> Request:
+    """Sorts the library's keywords into the request and its sampling, which they override."""
+    known = _SAMPLING_KEYWORDS | _REQUEST_KEYWORDS
+    for name in keywords.keys() - known:
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else "see the fields of Sampling"
+        raise RequestError(f"there is no option {name}: {hint}", name)
+    if not isinstance(sampling, Sampling | None):
+        raise RequestError(f"sampling must be a Sampling, not {sampling!r:.80}", "sampling")
+    overrides = {name: keywords[name] for name in keywords.keys() & _SAMPLING_KEYWORDS}
+    others = {name: keywords[name] for name in keywords.keys() & _REQUEST_KEYWORDS}
+    return Request(sampling=replace(sampling or Sampling(), **overrides), **others, **input)
