@@ -1,0 +1,109 @@
+"""Finds the command, runs it, and turns each way it can end into a message and an exit status.
+
+The command NAME is defined as NAME in the module `cli/NAME.py`. Only the module of the command
+that runs is imported, and each imports the heavy parts inside its function: start-up is timed.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from forwardpass.cli import terminal
+from forwardpass.errors import ForwardPassError
+
+COMMANDS = (
+    "run",
+    "chat",
+    "serve",
+    "batch",
+    "info",
+    "tokenize",
+    "trace",
+    "quantize",
+    "perplexity",
+    "bench",
+)
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"forwardpass.cli.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "show_default": True,
+    },
+)
+@click.version_option(package_name="forwardpass", message="%(prog)s %(version)s")
+def forwardpass() -> None:
+    """Run language models on the CPU.
+
+    Start with: forwardpass run "Why is the sky blue?"
+    """
+
+
+def main() -> NoReturn:
+    terminal.prepare_streams()
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Runs one command line and returns its exit status."""
+    try:
+        with terminal.showing_notices():
+            status = _dispatch(list(arguments) or ["--help"])
+        sys.stdout.flush()
+        return status
+    except (KeyboardInterrupt, click.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_stdout()
+        return PIPE_CLOSED
+    except click.ClickException as error:
+        terminal.error(f"{error.format_message().rstrip('.')}. See --help.")
+        return error.exit_code
+    except ForwardPassError as error:
+        terminal.error(str(error))
+    except MemoryError:
+        terminal.error("out of memory: use a smaller model, --quant or --context")
+    except OSError as error:
+        cause = error.strerror or str(error)
+        terminal.error(f"{error.filename}: {cause}" if error.filename else cause)
+        _discard_stdout()
+    return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    # Not `forwardpass.main()`, which has its own ideas of how errors and closed pipes should end.
+    try:
+        with forwardpass.make_context("forwardpass", arguments) as context:
+            forwardpass.invoke(context)
+    except click.exceptions.Exit as request:
+        return request.exit_code
+    return 0
+
+
+def _discard_stdout() -> None:
+    """Python flushes stdout as it exits, and would complain again of what it cannot write."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

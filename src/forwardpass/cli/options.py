@@ -1,0 +1,86 @@
+"""The options that choose and load a model. Flags are named as the keywords of `LLM`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+Keywords = dict[str, Any]
+
+POSITIVE = click.IntRange(min=1)
+
+
+def option_group(parameter: str, **options: Decorator) -> Decorator:
+    """Adds the options to a command, which gets their values together, as a dict in `parameter`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**values: Any) -> None:
+            group = {name: values.pop(name) for name in options}
+            command(**values, **{parameter: group})
+
+        decorated: Command = gather
+        for option in reversed(options.values()):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Write the result as JSON.")
+model_option = click.option(
+    "-m",
+    "--model",
+    default=DEFAULT_MODEL,
+    metavar="MODEL",
+    help="A hub id, ID:Q4_K_M, a folder or a GGUF file.",
+)
+
+_LOADING = dict(
+    model=model_option,
+    quant=click.option(
+        "--quant",
+        metavar="TYPE",
+        help="Quantize a float model at load: q8_0, q6_k, q5_k_m, q4_k_m or q4_0.",
+    ),
+    context=click.option(
+        "--context", type=int, help="The most tokens in a sequence; by default the model's own."
+    ),
+    kv=click.option(
+        "--kv", type=click.Choice(["f32", "f16", "q8_0"]), default="f16", help="KV cache type."
+    ),
+    threads=click.option(
+        "-t", "--threads", type=int, help="By default, one for each physical core."
+    ),
+    backend=click.option(
+        "--backend",
+        type=click.Choice(["cpu", "reference"]),
+        default="cpu",
+        help="Generated kernels, or plain NumPy.",
+    ),
+    lora=click.option("--lora", metavar="ADAPTER", help="A LoRA adapter: hub id, folder or file."),
+)
+
+# Both give the command `settings`, to open the model with: `LLM(**settings)`.
+model_options = option_group("settings", **_LOADING)
+engine_options = option_group(
+    "settings",
+    **_LOADING,
+    draft=click.option(
+        "--draft",
+        default="auto",
+        metavar="SOURCE",
+        callback=lambda context, option, value: None if value.lower() == "none" else value,
+        help="Where speculation gets its drafts: auto, ngram, none, or a smaller model.",
+    ),
+    prefix_cache=click.option(
+        "--prefix-cache/--no-prefix-cache",
+        default=True,
+        help="Reuse the work done for prompts that start alike.",
+    ),
+)
