@@ -1,0 +1,1 @@
+"""Speed and memory, measured through the real engine and against other engines."""
