@@ -1,0 +1,73 @@
+"""The arithmetic of one token, on plain arrays."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from forwardpass.arrays import Floats
+from forwardpass.backends.ops import Activation
+
+
+def softplus(x: Floats) -> Floats:
+    return np.logaddexp(x, 0, dtype=np.float32)
+
+
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-softplus(-x))  # 1 / (1 + exp(-x)), without the overflow
+
+
+def gelu_tanh(x: Floats) -> Floats:
+    inner = (2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)
+    return np.asarray(0.5 * x * (1 + np.tanh(inner)), dtype=np.float32)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
+    "silu": lambda x: x * sigmoid(x),
+    "gelu_tanh": gelu_tanh,
+    "sigmoid": sigmoid,
+    "tanh": np.tanh,
+    "softplus": softplus,
+    "exp": np.exp,
+}
+
+
+def softmax(scores: Floats) -> Floats:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True), dtype=np.float32)
+
+
+def attend(
+    query: Floats,  # [heads, head size]
+    keys: Floats,  # [positions, key-value heads, head size]
+    values: Floats,  # as keys
+    scale: float,
+    softcap: float | None,
+    sinks: Floats | None,  # [heads]
+) -> tuple[Floats, Floats]:
+    """One token's output [heads, head size] and attention weights [heads, positions]."""
+    positions, kv_heads, head_size = keys.shape
+    groups = query.reshape(kv_heads, -1, head_size)
+    scores = (groups @ keys.transpose(1, 2, 0)).reshape(-1, positions) * np.float32(scale)
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+    if sinks is not None:
+        scores = np.column_stack([scores, sinks])
+    weights = softmax(scores)[:, :positions]
+    output = weights.reshape(kv_heads, -1, positions) @ values.transpose(1, 0, 2)
+    return output.reshape(query.shape), weights
+
+
+def delta_rule(
+    state: Floats,  # [heads, key size, value size]
+    query: Floats,  # [heads, key size]
+    key: Floats,  # as query
+    value: Floats,  # [heads, value size]
+    decay: Floats,  # [heads]
+    strength: Floats,  # as decay
+) -> tuple[Floats, Floats]:
+    """One token's output [heads, value size], and the state after it."""
+    state = state * decay[:, None, None]
+    recalled = (key[:, :, None] * state).sum(axis=1)
+    correction = strength[:, None] * (value - recalled)
+    state = state + key[:, :, None] * correction[:, None, :]
+    return (query[:, :, None] * state).sum(axis=1), state
