@@ -10,7 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from forwardpass.arrays import Bytes, Floats
+from forwardpass.errors import ModelError
 from forwardpass.quant.types import row_bytes, to_float32
+
+# The other types of safetensors, with their sizes: masks, counters and packed blocks. Only `read`
+# works on such a tensor, and back ends take none.
+PLAIN_TYPES = {"BOOL": 1, "U8": 1, "I8": 1, "I16": 2, "I32": 4, "I64": 8}
+
+
+def stored_row_bytes(type_name: str, columns: int) -> int:
+    if type_name in PLAIN_TYPES:
+        return columns * PLAIN_TYPES[type_name]
+    return row_bytes(type_name, columns)
 
 
 def _nothing() -> None:
@@ -38,13 +49,17 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
+        return math.prod(self.shape[:-1]) * stored_row_bytes(self.type, self.shape[-1])
 
     def read(self) -> Bytes:
         """The stored bytes, [*shape[:-1], bytes per row]."""
-        return self.load().reshape(*self.shape[:-1], row_bytes(self.type, self.shape[-1]))
+        return self.load().reshape(*self.shape[:-1], stored_row_bytes(self.type, self.shape[-1]))
 
     def floats(self) -> Floats:
+        if self.type in PLAIN_TYPES:
+            raise ModelError(
+                f"tensor {self.name!r} holds {self.type}, not floats; use a BF16 model"
+            )
         return to_float32(self.read(), self.type).reshape(self.shape)
 
     def map(self, change: Callable[[Floats], ArrayLike], shape: Sequence[int] = ()) -> Tensor:

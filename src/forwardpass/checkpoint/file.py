@@ -1,0 +1,129 @@
+"""A weights file, mapped into memory, and the checks that both formats make on it."""
+
+import json
+import mmap
+import os
+import stat
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from forwardpass.arrays import Bytes
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.errors import ModelError
+
+MAX_HEADER_BYTES = 128 << 20  # real headers stay under 20 MB
+MAX_TENSORS = 1 << 17  # in one file
+MAX_DIMENSIONS = 6
+
+
+class File(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def head(self, count: int) -> bytes:
+        """The first `count` bytes, or all of a shorter file."""
+
+    def view(self, start: int, stop: int) -> Bytes: ...
+
+    def release(self, start: int, stop: int) -> None: ...
+
+
+class MappedFile:
+    """The mapping lives for as long as any tensor or array refers to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block
+                raise ModelError(f"{path} is not a regular file; give a model's file or folder")
+            with path.open("rb") as file:
+                self.size = os.fstat(file.fileno()).st_size
+                if not self.size:
+                    raise damaged(path, "it is empty")
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+    def head(self, count: int) -> bytes:
+        head = self._map[:count]
+        self.release(0, len(head))
+        return head
+
+    def view(self, start: int, stop: int) -> Bytes:
+        return np.frombuffer(self._map, np.uint8, stop - start, start)
+
+    def release(self, start: int, stop: int) -> None:
+        if hasattr(mmap, "MADV_DONTNEED") and start < stop:
+            start -= start % mmap.PAGESIZE
+            self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+class Entry(NamedTuple):
+    """What a header says of a tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    start: int  # in the file
+    stop: int
+
+
+def tensors_in(file: File, entries: Iterable[Entry]) -> dict[str, Tensor]:
+    """The entries as tensors, once each is known to have bytes of its own inside the file."""
+    entries = list(entries)
+    end = 0
+    for entry in sorted(entries, key=lambda entry: (entry.start, entry.stop)):
+        if entry.start < end:
+            raise damaged(file.path, f"tensor {entry.name!r} overlaps another")
+        end = entry.stop
+    if end > file.size:
+        raise damaged(file.path, f"it is truncated: {file.size:,} of {end:,} bytes are there")
+    tensors = {}
+    for name, shape, type_name, start, stop in entries:
+        if name in tensors:
+            raise damaged(file.path, f"it has two tensors named {name!r}")
+        load, release = partial(file.view, start, stop), partial(file.release, start, stop)
+        tensors[name] = Tensor(name, shape, type_name, load, release)
+    return tensors
+
+
+def damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(f"{path} is damaged: {cause}; download or convert it again")
+
+
+def not_weights(file: File, expected: str) -> ModelError:
+    """Says what a file is instead, going by its first bytes."""
+    head = file.head(256)
+    if head.startswith(b"version https://git-lfs"):
+        cause = "a Git LFS pointer, not the weights; run `git lfs pull` in its repository"
+    elif head.lstrip().startswith(b"<"):
+        cause = "an HTML page, not the weights; download the file itself, or give its hub id"
+    elif head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        cause = "a pickle or zip archive, which could run code; use a safetensors or GGUF version"
+    elif head.startswith((b"lmgg", b"fmgg", b"tjgg")):
+        cause = "in the old GGML format; use a GGUF version"
+    else:
+        cause = f"not a {expected} file; check the path, or download it again"
+    return ModelError(f"{file.path} is {cause}")
+
+
+def parse_json(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"its JSON is invalid ({error})") from error
+    if not isinstance(value, dict):
+        raise damaged(path, "its JSON is not an object")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a model's JSON file."""
+    return parse_json(MappedFile(path).head(MAX_HEADER_BYTES), path)

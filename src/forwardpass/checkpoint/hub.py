@@ -1,0 +1,63 @@
+"""Hugging Face repositories. What is cached is used as it is, without the network."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from forwardpass.checkpoint.store import Folder, Store, Unreachable
+from forwardpass.errors import ModelError
+
+log = logging.getLogger("forwardpass")
+T = TypeVar("T")
+
+
+def from_hub(repo_id: str, read: Callable[[Store], T], headers_only: bool) -> T:
+    """`read` of the cached repository if all that it wants is there; else of the hub's."""
+    snapshot = _cached_snapshot(repo_id)
+    if snapshot and (listing := _cached_listing(snapshot)):
+        with suppress(ModelError):
+            return read(Folder(snapshot, repo_id, listing))
+
+    from forwardpass.checkpoint.download import Repository  # takes 0.3 s
+
+    try:
+        return read(Repository(repo_id, headers_only))
+    except Unreachable:
+        if snapshot:  # another program may have cached it, or only another GGUF type is there
+            with suppress(ModelError):
+                result = read(Folder(snapshot, repo_id, _files_below(snapshot)))
+                log.info("The hub is out of reach: using the cached files of %s", repo_id)
+                return result
+        raise
+
+
+def _cache_root() -> Path:
+    """Where `huggingface_hub` keeps its files; asking it would double our start-up time."""
+    home = os.getenv("HF_HOME") or f"{os.getenv('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    root = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(os.path.expanduser(root)))
+
+
+def _cached_snapshot(repo_id: str) -> Path | None:
+    repository = _cache_root() / "--".join(["models", *repo_id.split("/")])
+    try:
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except (OSError, ValueError):
+        return None
+
+
+def _cached_listing(snapshot: Path) -> Sequence[str]:
+    """Every file of the repository, downloaded or not. It shows whether a model is complete."""
+    try:
+        tree = snapshot.parent.parent / "trees" / f"{snapshot.name}.json"
+        return list(json.loads(tree.read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _files_below(folder: Path) -> Sequence[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

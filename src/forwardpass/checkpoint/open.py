@@ -1,0 +1,188 @@
+"""From what a user calls a model to its metadata and tensors."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from forwardpass.checkpoint.checkpoint import Checkpoint
+from forwardpass.checkpoint.choose import choose_gguf, gguf_models, parts_of, type_in
+from forwardpass.checkpoint.file import File, MappedFile, damaged, not_weights, read_json
+from forwardpass.checkpoint.gguf_file import MAGIC, read_gguf
+from forwardpass.checkpoint.hub import from_hub
+from forwardpass.checkpoint.safetensors_file import is_safetensors, read_safetensors
+from forwardpass.checkpoint.store import Folder, Store
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.errors import ModelError
+
+log = logging.getLogger("forwardpass")
+T = TypeVar("T")
+
+_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+# What the text layer reads. Nothing else is downloaded: no code and no pickles.
+_COMPANIONS = re.compile(
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|tokenizer\.model|merges\.txt|chat_template\.(json|jinja)|additional_chat_templates/\w+\.jinja"
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def open_checkpoint(model: str | os.PathLike[str], *, headers_only: bool = False) -> Checkpoint:
+    """Opens a file, a folder or a hub id. The last two may end in a GGUF type, as in `:Q8_0`.
+
+    With `headers_only`, no weights are downloaded, so the tensors' data may be out of reach.
+    """
+    path = Path(os.path.expanduser(model))
+    if os.path.exists(path) and not path.is_dir():
+        return _open_file(path)
+    return with_store(model, _open_store, headers_only=headers_only)
+
+
+def with_store(
+    model: str | os.PathLike[str],
+    read: Callable[[Store, str | None], T],
+    *,
+    headers_only: bool = False,
+) -> T:
+    """`read` of the folder or hub repository that `model` names, and of what follows its colon."""
+    text = os.fspath(model)
+    source, colon, tag = text.rpartition(":")
+    if not colon or os.path.isdir(os.path.expanduser(text)):
+        source, tag = text, ""
+    if os.path.isdir(folder := os.path.expanduser(source)):
+        return read(Folder(Path(folder)), tag or None)
+    is_file_name = source.lower().endswith((".gguf", ".safetensors", ".bin"))
+    if isinstance(model, str) and _HUB_ID.fullmatch(source) and not is_file_name:
+        return from_hub(source, lambda store: read(store, tag or None), headers_only)
+    raise ModelError(f"{text!r} does not exist; give a GGUF file, a model's folder or a hub id")
+
+
+def _open_store(store: Store, tag: str | None) -> Checkpoint:
+    if not tag and _CONFIG in store.names and any(map(_is_shard, store.names)):
+        return _open_safetensors(store)
+    models = gguf_models(store.names)
+    if not models:
+        raise _no_model(store, tag)
+    chosen = choose_gguf(store.label, models, tag)
+    name = f"{store.name}:{tag}" if tag else store.name
+    checkpoint = _open_gguf(name, _open_parts(store, parts_of(chosen)))
+    if not tag:
+        others = ", ".join(sorted({type_in(other) for other in models if other != chosen}))
+        log.info(
+            "Using %s%s", chosen, others and f"; for another, add :TYPE to the name ({others})"
+        )
+    return checkpoint
+
+
+def _open_file(path: Path) -> Checkpoint:
+    file = MappedFile(path)
+    if file.head(4) == MAGIC:
+        parts = parts_of(path.name)
+        files = [file] if len(parts) == 1 else _open_parts(Folder(path.parent), parts)
+        name = path.name if len(parts) == 1 else path.name.rsplit("-", 3)[0]
+        return _open_gguf(name.removesuffix(".gguf"), files)
+    if not is_safetensors(file):
+        raise not_weights(file, "GGUF or safetensors")
+    folder = Folder(path.parent)
+    if _CONFIG not in folder.names:
+        raise ModelError(f"{path} has no {_CONFIG} beside it; give the model's whole folder")
+    return _open_safetensors(folder, path.name)
+
+
+def _open_gguf(name: str, files: Sequence[File]) -> Checkpoint:
+    headers = [read_gguf(file) for file in files]
+    for number, (file, (metadata, _)) in enumerate(zip(files, headers, strict=True)):
+        stated = metadata.get("split.no", 0), metadata.get("split.count") or 1
+        if stated != (number, len(files)):
+            raise ModelError(
+                f"{file.path} is a part of a split model, but not the one that its name says; "
+                "keep the parts together under their names, NAME-00001-of-0000N.gguf"
+            )
+    metadata, tensors = headers[0][0], _merge(files, (tensors for _, tensors in headers))
+    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise damaged(files[0].path, "its parts don't add up to split.tensors.count")
+    return Checkpoint(name, "gguf", files[0].path, metadata, tensors)
+
+
+def _open_safetensors(store: Store, given: str | None = None) -> Checkpoint:
+    store.fetch([file for file in (_CONFIG, _INDEX) if file in store.names])
+    config = read_json(store.folder / _CONFIG)
+    _refuse_quantized(store.label, config)
+    index = _read_index(store.folder / _INDEX) if _INDEX in store.names else {}
+    if given and given not in index.values():
+        index, shards = {}, [given]
+    elif not given and _WEIGHTS in store.names:  # as in transformers, it wins over an index
+        index, shards = {}, [_WEIGHTS]
+    else:
+        shards = sorted(set(index.values())) or _lone_shard(store)
+    store.fetch([file for file in store.names if _COMPANIONS.fullmatch(file)])
+    files = _open_parts(store, shards)
+    tensors = _merge(files, map(read_safetensors, files))
+    for tensor, shard in index.items():
+        if tensor not in tensors:
+            raise damaged(store.folder / shard, f"it lacks {tensor!r}, which the index lists")
+    return Checkpoint(store.name, "safetensors", store.folder, config, tensors)
+
+
+def _is_shard(name: str) -> bool:
+    return name == _INDEX or (name.endswith(".safetensors") and "/" not in name)
+
+
+def _lone_shard(store: Store) -> list[str]:
+    shards = list(filter(_is_shard, store.names))
+    if len(shards) > 1:
+        raise ModelError(f"{store.label} has several safetensors files but no {_INDEX}; add it")
+    return shards
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    """Which shard holds each tensor."""
+    index = read_json(path).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
+        raise damaged(path, "it has no weight_map from tensors to file names")
+    return index
+
+
+def _open_parts(store: Store, parts: Sequence[str]) -> Sequence[File]:
+    present = set(store.names)
+    for part in parts:
+        if part not in present:
+            raise ModelError(f"{store.label} lacks the part {part!r}; download all of the model")
+    return store.open(parts)
+
+
+def _merge(files: Sequence[File], parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    merged: dict[str, Tensor] = {}
+    for file, tensors in zip(files, parts, strict=True):
+        if repeated := merged.keys() & tensors.keys():
+            raise damaged(file.path, f"another part has the tensor {min(repeated)!r} too")
+        merged |= tensors
+    return merged
+
+
+def _refuse_quantized(label: str, config: Mapping[str, Any]) -> None:
+    """Of the quantized forms of safetensors, only gpt-oss's MXFP4 is read."""
+    settings = config.get("quantization_config")
+    if settings:
+        method = settings.get("quant_method") if isinstance(settings, dict) else None
+        if method != "mxfp4":
+            raise ModelError(
+                f"{label} is quantized with {method or 'an unnamed method'!r}, which is not "
+                "supported; use the model's GGUF or BF16 version"
+            )
+
+
+def _no_model(store: Store, tag: str | None) -> ModelError:
+    if tag:
+        cause = f"has no GGUF files to take :{tag} from; drop that, and use `quant` to quantize it"
+    elif "adapter_config.json" in store.names:
+        cause = "is a LoRA adapter; give its base as the model, and this as `lora`"
+    elif any(map(_is_shard, store.names)):
+        cause = f"has weights but no {_CONFIG}; download all of the model"
+    elif any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in store.names):
+        cause = "has only pickled weights, which could run code; use a safetensors or GGUF version"
+    else:
+        cause = "has no safetensors or GGUF weights; check the name, or download the model again"
+    return ModelError(f"{store.label} {cause}")
