@@ -1,0 +1,238 @@
+"""Runs a model without computing anything, to learn what it computes.
+
+Generated code checks no bounds, so this is where every shape is checked.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+from forwardpass.arrays import Floats, Ints
+from forwardpass.backends.ops import Activation, Forward, Memory, Operand, Value
+from forwardpass.backends.step import PAGE_SIZE, KVType, Pool, StateLayout
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.errors import ModelError
+
+KV_SCALE_GROUP = 32  # columns of a head that share a scale in the q8_0 cache
+
+
+@dataclass(eq=False)
+class Node:
+    """One operation, and the value that it gives."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    width: int
+    rows: RowSet
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def head_size(self) -> int:
+        return int(self.settings["head_size"])
+
+
+# Which rows a value has: one per token, one per wanted output, or those of a "route" node.
+RowSet = Literal["tokens", "outputs"] | Node
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ModelError(f"The model's sizes disagree: {what}. Check its config and weights.")
+
+
+class Recorder:
+    """`Ops` that append to a list. Only the `watched` taps leave a node."""
+
+    def __init__(
+        self, adapters: frozenset[str] = frozenset(), watched: frozenset[str] = frozenset()
+    ) -> None:
+        self.adapters, self._watched = adapters, watched
+        self.nodes: list[Node] = []
+        self.taps: dict[str, int] = {}
+
+    def _add(
+        self, op: str, inputs: list[Any], width: int, rows: RowSet | None = None, **settings: Any
+    ) -> Node:
+        _require(width > 0, f"{op} has width {width}")
+        _require(rows is not None or len({x.rows for x in inputs}) == 1, f"{op} mixes row sets")
+        self.nodes.append(Node(op, tuple(inputs), width, rows or inputs[0].rows, settings))
+        return self.nodes[-1]
+
+    def _per_token(self, op: str, inputs: list[Any], width: int, **settings: Any) -> Node:
+        _require(all(x.rows == "tokens" for x in inputs), f"{op} needs a row for every token")
+        return self._add(op, inputs, width, "tokens", **settings)
+
+    def embed(self, table: Tensor) -> Value:
+        _require(len(table.shape) == 2, f"{table.name} is {table.shape}")
+        return self._per_token("embed", [], table.shape[1], weight=table)
+
+    def by_position(self, compute: Callable[[Ints], Floats], width: int) -> Value:
+        return self._per_token("by_position", [], width, compute=compute)
+
+    def linear(self, x: Value, weight: Tensor) -> Value:
+        fits = weight.shape[:-2] == _experts(x) and weight.shape[-1] == x.width
+        _require(fits and len(weight.shape) > 1, f"{weight.name} is {weight.shape} for {x.width}")
+        return self._add("linear", [x], weight.shape[-2], weight=weight)
+
+    def _norm(self, x: Value, weight: Tensor, eps: float, centred: bool) -> Value:
+        fits = len(weight.shape) == 1 and weight.size > 0 and x.width % weight.size == 0
+        _require(fits, f"{weight.name} is {weight.shape} for {x.width}")
+        return self._add("norm", [x], x.width, weight=weight, eps=eps, centred=centred)
+
+    def rms_norm(self, x: Value, weight: Tensor, eps: float) -> Value:
+        return self._norm(x, weight, eps, centred=False)
+
+    def layer_norm(self, x: Value, weight: Tensor, eps: float) -> Value:
+        return self._norm(x, weight, eps, centred=True)
+
+    def rope(self, x: Value, rotation: Value, head_size: int) -> Value:
+        fits = rotation.width % 2 == 0 and rotation.width <= head_size and x.width % head_size == 0
+        _require(fits, f"RoPE turns {rotation.width} columns of heads of {head_size}")
+        return self._add("rope", [x, rotation], x.width, head_size=head_size)
+
+    def _arithmetic(self, op: str, x: Value, other: Operand) -> Value:
+        if isinstance(other, int | float):
+            return self._add(op, [x], x.width, number=float(other))
+        if isinstance(other, Tensor):
+            shapes = [(*_experts(x), width) for width in (1, x.width)]
+            _require(other.shape in shapes, f"{other.name} is {other.shape} for {x.width}")
+            return self._add(op, [x], x.width, weight=other)
+        _require(other.width in (1, x.width), f"{op} of widths {x.width} and {other.width}")
+        return self._add(op, [x, other], x.width)
+
+    def add(self, x: Value, other: Operand) -> Value:
+        return self._arithmetic("add", x, other)
+
+    def mul(self, x: Value, other: Operand) -> Value:
+        return self._arithmetic("mul", x, other)
+
+    def clamp(self, x: Value, low: float, high: float) -> Value:
+        return self._add("clamp", [x], x.width, low=float(low), high=float(high))
+
+    def activate(self, x: Value, kind: Activation) -> Value:
+        return self._add("activate", [x], x.width, kind=kind)
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        _require(0 <= start < stop <= x.width, f"columns {start} to {stop} of {x.width}")
+        return self._add("columns", [x], stop - start, start=start)
+
+    def remember(self, keys: Value, values: Value, head_size: int, window: int | None) -> Memory:
+        fits = head_size > 0 and keys.width == values.width and keys.width % head_size == 0
+        _require(fits, f"keys of {keys.width}, values of {values.width}, heads of {head_size}")
+        _require(window is None or window > 0, f"the window is {window}")
+        inputs = [keys, values]
+        return self._per_token("remember", inputs, keys.width, head_size=head_size, window=window)
+
+    def attention(
+        self,
+        queries: Value,
+        memory: Memory,
+        scale: float,
+        *,
+        name: str,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Value:
+        heads, keys = queries.width // memory.head_size, cast(Node, memory).width
+        _require(queries.width % keys == 0, f"queries of {queries.width} and keys of {keys}")
+        _require(sinks is None or sinks.shape == (heads,), f"the sinks are not {heads}")
+        self.taps[name] = heads
+        settings: dict[str, Any] = {"scale": float(scale), "softcap": softcap, "weight": sinks}
+        if name in self._watched:
+            self._per_token("watch_attention", [queries, memory], heads, name=name, **settings)
+        return self._per_token("attention", [queries, memory], queries.width, **settings)
+
+    def short_conv(self, x: Value, weight: Tensor) -> Value:
+        fits = len(weight.shape) == 2 and weight.shape[0] == x.width and weight.shape[1] > 0
+        _require(fits, f"{weight.name} is {weight.shape} for {x.width}")
+        state = (weight.shape[1] - 1) * x.width
+        return self._per_token("short_conv", [x], x.width, weight=weight, state=state)
+
+    def gated_delta(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        decay: Value,
+        strength: Value,
+        *,
+        key_heads: int,
+        tiled: bool,
+    ) -> Value:
+        heads = decay.width
+        _require(key_heads > 0 and heads % key_heads == 0, f"{heads} and {key_heads} delta heads")
+        fits = (queries.width, strength.width) == (keys.width, heads)
+        _require(fits and keys.width % key_heads == values.width % heads == 0, "delta head sizes")
+        state = keys.width // key_heads * values.width
+        inputs = [queries, keys, values, decay, strength]
+        return self._per_token(
+            "gated_delta", inputs, values.width, key_heads=key_heads, tiled=tiled, state=state
+        )
+
+    def choose_experts(self, scores: Value, count: int, renormalize: bool) -> tuple[Value, Value]:
+        _require(0 < count <= scores.width, f"{count} of {scores.width} experts")
+        both = self._add("choose_experts", [scores], 2 * count, renormalize=renormalize)
+        return self.columns(both, 0, count), self.columns(both, count, 2 * count)
+
+    def dispatch(self, x: Value, choices: Value, experts: int) -> Value:
+        _require(cast(Node, x).rows == cast(Node, choices).rows, "dispatch mixes row sets")
+        route = self._add("route", [choices], choices.width, experts=experts)
+        return self._add("dispatch", [x, route], x.width, route)
+
+    def combine(self, routed: Value, weights: Value) -> Value:
+        route, rows = cast(Node, routed).rows, cast(Node, weights).rows
+        fits = isinstance(route, Node) and (route.width, route.rows) == (weights.width, rows)
+        _require(fits, "combine needs routed rows and their weights")
+        return self._add("combine", [routed, weights, route], routed.width, rows)
+
+    def where_adapter(self, adapter: str, adapted: Value, plain: Value) -> Value:
+        _require(adapted.width == plain.width, f"adapter {adapter} changes a width")
+        return self._add("where_adapter", [adapted, plain], plain.width, adapter=adapter)
+
+    def output_rows(self, x: Value) -> Value:
+        _require(cast(Node, x).rows == "tokens", "output_rows needs a row for every token")
+        return self._add("output_rows", [x], x.width, "outputs")
+
+    def tap(self, name: str, x: Value) -> Value:
+        self.taps[name] = x.width
+        return self._add("watch", [x], x.width, name=name) if name in self._watched else x
+
+
+def _experts(x: Value) -> tuple[int, ...]:
+    """The leading dimension that a weight needs to meet `x`."""
+    rows = cast(Node, x).rows
+    return (rows.settings["experts"],) if isinstance(rows, Node) else ()
+
+
+def head_page_bytes(head_size: int, kv: KVType) -> int:
+    """One head's keys, or its values, for one page."""
+    if kv == "q8_0":
+        return PAGE_SIZE * (head_size + 2 * math.ceil(head_size / KV_SCALE_GROUP))
+    return PAGE_SIZE * head_size * (4 if kv == "f32" else 2)
+
+
+@dataclass(frozen=True)
+class Survey:
+    layout: StateLayout
+    taps: dict[str, int]  # name to width (heads, for attention weights), in the order of the pass
+    weights: tuple[Tensor, ...]
+    vocab_size: int
+
+
+def survey(forward: Forward, kv: KVType) -> Survey:
+    """What a model needs and offers. Reads no tensor data."""
+    recorder = Recorder()
+    logits = forward(recorder)
+    page_bytes: dict[int | None, int] = {}
+    for node in recorder.nodes:
+        if node.op == "remember":
+            size = 2 * node.width // node.head_size * head_page_bytes(node.head_size, kv)
+            window = node.settings["window"]
+            page_bytes[window] = page_bytes.get(window, 0) + size
+    pools = tuple(Pool(window, size) for window, size in page_bytes.items())
+    state_bytes = 4 * sum(node.settings.get("state", 0) for node in recorder.nodes)
+    weights = dict.fromkeys(w for node in recorder.nodes if (w := node.settings.get("weight")))
+    return Survey(StateLayout(pools, state_bytes), recorder.taps, tuple(weights), logits.width)
