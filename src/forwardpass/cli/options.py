@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from forwardpass.cli.inputs import FileText
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Command = Callable[..., None]
@@ -41,30 +43,32 @@ model_option = click.option(
     help="A hub id, ID:Q4_K_M, a folder or a GGUF file.",
 )
 
-_LOADING = dict(
-    model=model_option,
-    quant=click.option(
+_LOADING = {
+    "model": model_option,
+    "quant": click.option(
         "--quant",
         metavar="TYPE",
         help="Quantize a float model at load: q8_0, q6_k, q5_k_m, q4_k_m or q4_0.",
     ),
-    context=click.option(
+    "context": click.option(
         "--context", type=int, help="The most tokens in a sequence; by default the model's own."
     ),
-    kv=click.option(
+    "kv": click.option(
         "--kv", type=click.Choice(["f32", "f16", "q8_0"]), default="f16", help="KV cache type."
     ),
-    threads=click.option(
+    "threads": click.option(
         "-t", "--threads", type=int, help="By default, one for each physical core."
     ),
-    backend=click.option(
+    "backend": click.option(
         "--backend",
         type=click.Choice(["cpu", "reference"]),
         default="cpu",
         help="Generated kernels, or plain NumPy.",
     ),
-    lora=click.option("--lora", metavar="ADAPTER", help="A LoRA adapter: hub id, folder or file."),
-)
+    "lora": click.option(
+        "--lora", metavar="ADAPTER", help="A LoRA adapter: hub id, folder or file."
+    ),
+}
 
 # Both give the command `settings`, to open the model with: `LLM(**settings)`.
 model_options = option_group("settings", **_LOADING)
@@ -77,6 +81,9 @@ engine_options = option_group(
         metavar="SOURCE",
         callback=lambda context, option, value: None if value.lower() == "none" else value,
         help="Where speculation gets its drafts: auto, ngram, none, or a smaller model.",
+    ),
+    chat_template=click.option(
+        "--chat-template", type=FileText(), help="A Jinja template to use instead of the model's."
     ),
     prefix_cache=click.option(
         "--prefix-cache/--no-prefix-cache",

@@ -1,0 +1,84 @@
+"""`forwardpass run`: one prompt, one answer."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from forwardpass.cli import inputs, steering, terminal
+from forwardpass.cli.options import Keywords, engine_options, json_option
+
+if TYPE_CHECKING:
+    from forwardpass.llm.results import Completion
+
+
+@click.command()
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@engine_options
+@steering.system_option
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@steering.sampling_options
+@steering.chat_options
+@steering.overflow_option
+@click.option("-n", "--n", default=1, help="How many answers to give.")
+@click.option("--logprobs", type=int, help="Add logprobs, with this many alternatives, as JSON.")
+@click.option("--prompt-logprobs", type=int, help="The same for the prompt's tokens.")
+@json_option
+def run(
+    words: tuple[str, ...],
+    settings: Keywords,
+    system: str | None,
+    raw: bool,
+    sampling: Keywords,
+    chatting: Keywords,
+    as_json: bool,
+    **others: Any,
+) -> None:
+    """Answer one prompt.
+
+    Piped input is put before PROMPT. Only the answer goes to stdout. Sampling options that are
+    left out take the model's recommended values.
+    """
+    from forwardpass.cli.answers import Answer, show_whole
+    from forwardpass.llm.facade import LLM, service_of
+    from forwardpass.llm.request import from_keywords
+
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+    prompt = _prompt(words)
+    content = {"prompt": prompt} if raw else {"messages": _messages(system, prompt)}
+    request = from_keywords(None, steering.given(sampling | chatting | others), **content)
+    as_json |= others["logprobs"] is not None or others["prompt_logprobs"] is not None
+
+    with LLM(**settings) as llm:
+        service = service_of(llm)
+        prepared = service.prepare(request)
+        if request.n == 1 and not as_json:
+            Answer().show(service.stream(prepared))
+            return
+        for completion in service.complete(prepared).result():
+            if as_json:
+                terminal.write_json(_as_json(completion))
+            else:
+                show_whole(completion)
+
+
+def _prompt(words: tuple[str, ...]) -> str:
+    typed = " ".join(words)
+    piped = inputs.read_stdin() if inputs.stdin_is_piped() else ""
+    prompt = f"{piped.rstrip()}\n\n{typed}" if piped.strip() and typed else typed or piped
+    if not prompt:
+        raise click.UsageError("There is no prompt: give one, pipe one in, or use chat")
+    return prompt
+
+
+def _messages(system: str | None, prompt: str) -> list[dict[str, str]]:
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return [*opening, {"role": "user", "content": prompt}]
+
+
+def _as_json(completion: "Completion") -> dict[str, Any]:
+    fields = asdict(completion)
+    for token in filter(None, [*(fields["logprobs"] or ()), *(fields["prompt_logprobs"] or ())]):
+        token["top"] = [alternative._asdict() for alternative in token["top"]]
+    return fields
