@@ -135,7 +135,7 @@ _RULES: Mapping[str, Rule] = {
     "repetition_penalty": _between(0.01, 100),
     "presence_penalty": _between(-100, 100),
     "frequency_penalty": _between(-100, 100),
-    "temperature": _between(0, 1e6),
+    "temperature": _between(0, 1000),
     "top_k": _count(),
     "top_p": _between(0, 1),
     "min_p": _between(0, 1),

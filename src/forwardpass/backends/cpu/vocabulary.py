@@ -1,0 +1,60 @@
+"""The `Vocabulary` of the CPU back end: padded buffers, and calls to the kernels over them."""
+
+import struct
+
+import numpy as np
+
+from forwardpass.arrays import Bytes, Floats
+from forwardpass.backends.cpu.kernels import vocabulary as kernels
+
+_LINE = 64  # bytes in a cache line
+
+
+class CpuVocabulary:
+    def __init__(self, size: int) -> None:
+        self._size = padded = -(-size // kernels.BLOCK) * kernels.BLOCK
+        self._buffers = logits, weights, spare = _aligned(3, padded)
+        logits.fill(-np.inf)  # so that the padding is never picked
+        self.logits, self.weights = logits[:size], weights[:size]
+        self._allowed = np.zeros(padded // 8, np.uint8)
+        # Taking an array's address costs a microsecond, so do it once.
+        self._logits, self._weights, self._spare, self._bits = (
+            array.ctypes.data for array in (logits, weights, spare, self._allowed)
+        )
+        self._mask, self._best = kernels.mask.compile(), kernels.best.compile()
+        self._weigh, self._draw = kernels.weigh.compile(), kernels.draw.compile()
+        self._for_count = kernels.raise_floor.compile(keep="count")
+        self._for_share = kernels.raise_floor.compile(keep="share")
+
+    def mask(self, allowed: Bytes) -> None:
+        shared = min(len(allowed), len(self._allowed))
+        self._allowed[:shared] = allowed[:shared]
+        self._allowed[shared:] = 0
+        self._mask(self._logits, self._size, self._bits)
+
+    def best(self) -> int:
+        return self._best(self._logits, self._size)
+
+    def weigh(self, best: int, temperature: float) -> float:
+        return _float(self._weigh(self._logits, self._weights, self._size, best, 1 / temperature))
+
+    def floor_for_count(self, floor: float, count: int) -> float:
+        goal = float(min(count, self._size))
+        return _float(self._for_count(self._weights, self._spare, self._size, float(floor), goal))
+
+    def floor_for_share(self, floor: float, share: float) -> float:
+        goal = float(share)
+        return _float(self._for_share(self._weights, self._spare, self._size, float(floor), goal))
+
+    def draw(self, floor: float, point: float) -> int:
+        return self._draw(self._weights, self._spare, self._size, float(floor), float(point))
+
+
+def _aligned(rows: int, width: int) -> Floats:
+    memory = np.zeros(rows * width + _LINE // 4, np.float32)
+    start = -memory.ctypes.data % _LINE // 4
+    return memory[start : start + rows * width].reshape(rows, width)
+
+
+def _float(bits: int) -> float:
+    return float(struct.unpack("f", struct.pack("i", bits))[0])
