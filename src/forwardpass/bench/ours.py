@@ -1,0 +1,51 @@
+"""This engine as a contender: whole requests, with no drafts and no prefix cache."""
+
+import random
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from forwardpass.bench.contender import Setting, Work, passes
+from forwardpass.bench.cost import Cost
+from forwardpass.bench.figures import OURS
+from forwardpass.errors import ContextError
+from forwardpass.llm.facade import LLM, service_of
+
+
+class Ours:
+    name = OURS
+    settings: Sequence[Setting] = ({},)
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._llm = LLM(**settings, draft=None, prefix_cache=False)
+        self._engine = service_of(self._llm).engine
+        self._random = random.Random(0)
+        self.cost = Cost.of(self._engine.model.forward, settings["kv"])
+        self.python_shares: list[float] = []  # of the time of each decode at depth 0
+
+    def rates(self, setting: Setting, works: Sequence[Work]) -> list[float]:
+        timed = {prompt: self._pass(prompt, decoded) for prompt, decoded in passes(works).items()}
+        return [timed[work.prompt][bool(work.decoded)] for work in works]
+
+    def _pass(self, prompt: int, decoded: int) -> tuple[float, float]:
+        """The rates of prefill and decode. Sampling and detokenizing are on the clock."""
+        tokens = self._random.choices(range(self._llm.tokenizer.size), k=max(prompt, 1))
+        if (needed := len(tokens) + decoded + 1) > self._llm.context:
+            raise ContextError(
+                f"the benchmark needs a context of {needed} tokens and has {self._llm.context}: "
+                "lower --prefill or --decode"
+            )
+        native, start = self._native_seconds(), time.perf_counter()
+        completion = self._llm.generate(
+            tokens, max_tokens=decoded + 1, temperature=0, ignore_eos=True
+        )
+        seconds = time.perf_counter() - start
+        if not prompt and (in_native := self._native_seconds() - native):
+            self.python_shares.append(1 - in_native / seconds)
+        return prompt / completion.timings.time_to_first_token, completion.timings.tokens_per_second
+
+    def _native_seconds(self) -> float:
+        return getattr(self._engine.runner, "native_seconds", 0.0)  # only the CPU back end counts
+
+    def close(self) -> None:
+        self._llm.close()
