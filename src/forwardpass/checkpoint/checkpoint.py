@@ -15,3 +15,4 @@ class Checkpoint:
     path: Path  # the (first) GGUF file, or the folder with config.json and the tokenizer's files
     metadata: Mapping[str, Any]  # GGUF's key-values (arrays as lists), or config.json
     tensors: Mapping[str, Tensor]  # by their stored names
+    files: tuple[Path, ...] = ()  # those that the metadata and the tensors were read from

@@ -103,7 +103,8 @@ def _open_gguf(name: str, files: Sequence[File]) -> Checkpoint:
     metadata, tensors = headers[0][0], _merge(files, (tensors for _, tensors in headers))
     if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise damaged(files[0].path, "its parts don't add up to split.tensors.count")
-    return Checkpoint(name, "gguf", files[0].path, metadata, tensors)
+    paths = tuple(file.path for file in files)
+    return Checkpoint(name, "gguf", paths[0], metadata, tensors, paths)
 
 
 def _open_safetensors(store: Store, given: str | None = None) -> Checkpoint:
@@ -123,7 +124,8 @@ def _open_safetensors(store: Store, given: str | None = None) -> Checkpoint:
     for tensor, shard in index.items():
         if tensor not in tensors:
             raise damaged(store.folder / shard, f"it lacks {tensor!r}, which the index lists")
-    return Checkpoint(store.name, "safetensors", store.folder, config, tensors)
+    paths = tuple(store.folder / file for file in (_CONFIG, *shards))
+    return Checkpoint(store.name, "safetensors", store.folder, config, tensors, paths)
 
 
 def _is_shard(name: str) -> bool:
