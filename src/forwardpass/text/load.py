@@ -1,0 +1,43 @@
+"""Finds and loads a model's vocabulary."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from forwardpass.checkpoint.checkpoint import Checkpoint
+from forwardpass.errors import ModelError
+from forwardpass.text.from_folder import folder_vocabulary, tokenizer_file
+from forwardpass.text.vocabulary import Vocabulary
+
+
+def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    if checkpoint.format == "gguf":
+        from forwardpass.text.from_gguf import gguf_vocabulary
+
+        with _reading(checkpoint.path):
+            return gguf_vocabulary(checkpoint.metadata)
+    file = tokenizer_file(checkpoint.path)
+    if file is None:
+        raise ModelError(
+            f"{checkpoint.name} has no tokenizer.json or tokenizer.model; "
+            "copy one from the model that it was made from"
+        )
+    return load_tokenizer_file(file)
+
+
+def load_tokenizer_file(file: Path) -> Vocabulary:
+    with _reading(file):
+        return folder_vocabulary(file)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A damaged file can hold a value of any type under any key, or lack the key."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OSError, struct.error) as error:
+        raise ModelError(
+            f"the tokenizer in {path} is damaged ({type(error).__name__}: {str(error)[:100]}); "
+            "download it again"
+        ) from error

@@ -1,0 +1,44 @@
+"""The public face of a vocabulary."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from forwardpass.checkpoint.open import open_checkpoint
+from forwardpass.text.from_folder import tokenizer_file
+from forwardpass.text.load import load_tokenizer_file, load_vocabulary
+from forwardpass.text.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """A model's own tokenizer. Get one from `Tokenizer.load` or as `LLM.tokenizer`."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    @classmethod
+    def load(cls, model: str | PathLike[str]) -> Self:
+        """`model` is anything that `LLM` takes, or a tokenizer.json or tokenizer.model."""
+        return cls(open_vocabulary(model))
+
+    def encode(self, text: str, bos: bool = False) -> list[int]:
+        """The ids of `text`, in which control tokens such as `<|im_end|>` count as such.
+
+        With `bos`, they start with exactly one BOS token if the model expects one.
+        """
+        return self._vocabulary.encode(text, bos)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, control tokens included. Part of a character becomes U+FFFD."""
+        return self._vocabulary.decode(ids)
+
+
+def open_vocabulary(model: str | PathLike[str]) -> Vocabulary:
+    """Needs no weights."""
+    path = Path(model).expanduser()
+    if path.suffix in (".json", ".model") and path.is_file():
+        return load_tokenizer_file(path)
+    if file := tokenizer_file(path):
+        return load_tokenizer_file(file)
+    return load_vocabulary(open_checkpoint(model, headers_only=True))
