@@ -120,7 +120,7 @@ def _run_once(contender: Contender, chosen: dict[Work, Setting]) -> Iterator[tup
 def _share_of_limit(
     cost: Cost, work: Work, rates: list[float], peak: list[float], bandwidth: list[float]
 ) -> Figure:
-    """Prefill is bound by arithmetic, and decode by memory. Each run meets its own round's limit."""
+    """Prefill is bound by arithmetic, and decode by memory. Each run has its own limit."""
     if work.decoded:
         name, limit = "memory bandwidth", bandwidth
         per_token = cost.decode_bytes(work.prompt + work.decoded / 2)
