@@ -1,0 +1,110 @@
+"""How long the context can be, and how many pages to reserve, in the memory that there is."""
+
+import bisect
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forwardpass.backends.graph import Survey
+from forwardpass.backends.step import PAGE_SIZE, Capacity, StateLayout
+from forwardpass.engine.memory import pages_for
+from forwardpass.engine.scheduler import MAX_RUNNING
+from forwardpass.errors import EngineError
+
+STEP_ROWS = 256 + MAX_RUNNING  # a chunk of prefill, and a row of every other sequence
+WORKING_BYTES = 200 << 20  # for activations, logits and Python itself
+MIN_DEFAULT_CONTEXT = 512
+MIN_CACHE_BYTES = 1 << 30
+# Shares of the memory that the weights leave: for a default context, and for all pages.
+CONTEXT_SHARE = 0.7
+PAGES_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class _Need:
+    """What one sequence that fills the context takes from a pool."""
+
+    count: int
+    page_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.page_bytes
+
+
+def plan_memory(
+    surveys: Sequence[Survey], context: int, *, may_shrink: bool, available: int
+) -> list[Capacity]:
+    """The capacities of a model and its draft model, which share `available` bytes."""
+    weights = sum(tensor.nbytes for survey in surveys for tensor in survey.weights)
+    left = available - weights - WORKING_BYTES
+
+    def bytes_for(length: int) -> int:
+        return sum(sequence_bytes(survey.layout, length) for survey in surveys)
+
+    wanted = context
+    if may_shrink and bytes_for(context) > CONTEXT_SHARE * left:
+        lengths = range(PAGE_SIZE, context, PAGE_SIZE)
+        fitting = bisect.bisect(lengths, CONTEXT_SHARE * left, key=bytes_for) * PAGE_SIZE
+        context = min(context, max(fitting, MIN_DEFAULT_CONTEXT))
+    if bytes_for(context) > left:
+        shorter = "a shorter `context`, kv='q8_0' or " if bytes_for(PAGE_SIZE) < left else ""
+        raise EngineError(
+            f"The model needs {_size(weights)} for weights, {_size(bytes_for(context))} for a "
+            f"context of {context:,} tokens and {_size(WORKING_BYTES)} to work in, but only "
+            f"{_size(available)} of memory is available; use {shorter}a smaller model or `quant`."
+        )
+    if context < wanted:
+        logging.getLogger("forwardpass").warning(
+            f"The context is {context:,} tokens, as the model's own {wanted:,} would take "
+            f"{_size(bytes_for(wanted))} of the {_size(left)} left; set `context` to choose."
+        )
+
+    needs = [_needs(survey.layout, context) for survey in surveys]
+    spare = max(0, int(PAGES_SHARE * left) - bytes_for(context))
+    counts = iter(_deal([need for model in needs for need in model], spare))
+    capacities = []
+    for survey in surveys:
+        pages = tuple(next(counts) for _ in survey.layout.pools)
+        states = 1 + (next(counts) if survey.layout.state_bytes else 0)
+        # Prompt logits come in slices of about 64 MB.
+        outputs = min(max(64, (16 << 20) // survey.vocab_size), 256)
+        capacities.append(Capacity(context, pages, states, STEP_ROWS, outputs))
+    return capacities
+
+
+def sequence_bytes(layout: StateLayout, context: int) -> int:
+    return sum(need.bytes for need in _needs(layout, context))
+
+
+def cache_bytes(layout: StateLayout, context: int) -> int:
+    """The prefix cache's limit: without one, it would in time touch every reserved page."""
+    return max(MIN_CACHE_BYTES, sequence_bytes(layout, context))
+
+
+def _needs(layout: StateLayout, context: int) -> list[_Need]:
+    """With a page and a slot more, for copying what a snapshot shares."""
+    needs = []
+    for pool in layout.pools:
+        # A window can start at the very end of a page.
+        held = min(context, pool.window + STEP_ROWS + PAGE_SIZE) if pool.window else context
+        needs.append(_Need(pages_for(held) + 1, pool.page_bytes))
+    return [*needs, _Need(2, layout.state_bytes)] if layout.state_bytes else needs
+
+
+def _deal(needs: list[_Need], spare: int) -> list[int]:
+    """Each pool's pages. They share the `spare` bytes evenly; what one can't use goes on."""
+    counts = [need.count for need in needs]
+    order = sorted(range(len(needs)), key=lambda index: needs[index].bytes)
+    for place, index in enumerate(order):
+        need = needs[index]
+        affordable = spare // (len(needs) - place) // need.page_bytes
+        # Enough for every running sequence, and as much again for drafts and the cache.
+        extra = min(affordable, 2 * MAX_RUNNING * need.count)
+        counts[index] += extra
+        spare -= extra * need.page_bytes
+    return counts
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

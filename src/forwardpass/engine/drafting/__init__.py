@@ -1,0 +1,1 @@
+"""Speculation: guess the next few tokens, and check them all in one step."""

@@ -1,0 +1,66 @@
+"""Builds an engine from a loaded model and the user's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Literal, get_args
+
+from forwardpass.backends.graph import survey
+from forwardpass.backends.open import open_runner
+from forwardpass.backends.step import KVType
+from forwardpass.engine.budget import cache_bytes, plan_memory
+from forwardpass.engine.drafting.draft_model import ModelGuesser
+from forwardpass.engine.drafting.ngram import NgramGuesser
+from forwardpass.engine.drafting.speculator import Speculator
+from forwardpass.engine.engine import Engine
+from forwardpass.engine.opened import OpenModel
+from forwardpass.errors import RequestError
+from forwardpass.host import available_memory
+
+if TYPE_CHECKING:
+    from forwardpass.models.load import Model
+
+
+def start_engine(
+    model: Model,
+    *,
+    context: int | None = None,
+    kv: KVType = "f16",
+    threads: int | None = None,
+    backend: str = "cpu",
+    prefix_cache: bool = True,
+    draft: Literal["auto", "ngram"] | Model | None = "auto",
+    adapters: Collection[str] = (),
+) -> Engine:
+    """Reads no weights unless they fit. `adapters` names those that `model` was loaded with."""
+    for name, count in [("context", context), ("threads", threads)]:
+        if count is not None and (type(count) is not int or count < 1):
+            raise RequestError(f"{name} is {count!r}; use a whole number from 1 up.", name)
+    if kv not in get_args(KVType):
+        raise RequestError(f"Unknown kv {kv!r}; use one of {', '.join(get_args(KVType))}.", "kv")
+
+    models = [model] if draft is None or isinstance(draft, str) else [model, draft]
+    surveys = [survey(each.forward, kv) for each in models]
+    capacities = plan_memory(
+        surveys,
+        context or model.config.context,
+        may_shrink=context is None,
+        available=available_memory(),
+    )
+    opened = []
+    with ExitStack() as on_failure:
+        for each, found, capacity in zip(models, surveys, capacities, strict=True):
+            runner = open_runner(backend, each.forward, capacity, kv=kv, threads=threads)
+            on_failure.callback(runner.close)
+            layout, limit = found.layout, cache_bytes(found.layout, capacity.context)
+            opened.append(
+                OpenModel(runner, layout, capacity, found.vocab_size, limit, found.taps, adapters)
+            )
+        on_failure.pop_all()
+
+    main, speculator = opened[0], None
+    if draft is not None:
+        guesser = ModelGuesser(opened[1], main.vocab_size) if opened[1:] else NgramGuesser()
+        speculator = Speculator(guesser, main.capacity.context, insist=draft != "auto")
+    return Engine(main, prefix_cache=prefix_cache, speculator=speculator)

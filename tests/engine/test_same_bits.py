@@ -1,0 +1,152 @@
+"""Whatever else the engine is doing, a request gets the very logits that it would get alone."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+from engine_fakes import LAYOUTS, VOCAB, Picker, assert_idle, fake_model, step
+
+from forwardpass.backends.step import PAGE_SIZE, Span
+from forwardpass.engine.drafting.draft_model import ModelGuesser
+from forwardpass.engine.drafting.ngram import NgramGuesser
+from forwardpass.engine.drafting.speculator import Speculator
+from forwardpass.engine.engine import Engine
+from forwardpass.engine.job import Job
+
+
+@dataclass
+class Order:
+    prompt: list
+    choices: list  # the arguments of each Picker
+    adapter: str | None
+    overflow: str
+    checkpoint: int | None
+    scored: bool
+    hooked: bool
+
+    def job(self):
+        self.scores = []
+        return Job(
+            self.prompt,
+            [Picker(*choice) for choice in self.choices],
+            self.adapter,
+            self.overflow,
+            self.checkpoint,
+            (lambda _, logits: self.scores.append(logits.tobytes())) if self.scored else None,
+            {"embedding": nudge} if self.hooked else {},
+        )
+
+
+def nudge(value, positions):
+    value[positions % 3 == 0] += 1
+
+
+def random_order(rng, history, context, vocab, adapters):
+    """Its prompt often starts like an earlier prompt or answer."""
+    start = max(rng.choices(history, k=2), key=len)
+    start = start[: rng.choice([len(start), len(start), rng.randint(0, len(start))])]
+    phrase = rng.choices(range(vocab), k=rng.choice([3, 11, context]))
+    prompt = start + (phrase * context)[: rng.choice([0, 1, 5, 40, context // 2])]
+    overflow, scored = rng.choice(["error", "error", "shift"]), rng.random() < 0.15
+    prompt = (prompt if overflow == "shift" and not scored else prompt[:context]) or [1]
+    choices = [
+        (rng.choice([0, 1, 6, 20, 70]), rng.randrange(50), rng.choice([0, 0, 0.2]))
+        for _ in range(rng.choice([0, 1, 1, 1, 1, 2, 3]))
+    ]
+    checkpoint = rng.choice([None, rng.randint(0, len(prompt))])
+    hooked = rng.random() < 0.1
+    return Order(prompt, choices, rng.choice(adapters), overflow, checkpoint, scored, hooked)
+
+
+def alone(order, model):
+    """The oracle: no engine, one token a step, on pages and a slot of its own."""
+    context, runner = model.capacity.context, model.runner
+
+    def read(tokens, start):
+        rows = []
+        for position in range(start, len(tokens)):
+            tables = [list(range(position // PAGE_SIZE + 1))] * len(model.layout.pools)
+            states = [min(position, 1), 1] if model.layout.state_bytes else []
+            span = Span([tokens[position]], position, 1, tables, states, order.adapter)
+            hooks = {"embedding": lambda value, p=position: nudge(value, np.array([p]))}
+            rows.append(runner.run([span], hooks if order.hooked else None)[0].copy())
+        return rows
+
+    scores = b"".join(row.tobytes() for row in read(order.prompt, 0)) if order.scored else b""
+    pickers = [Picker(*choice) for choice in order.choices]
+    for picker in pickers:
+        tokens, known = list(order.prompt), 0
+        while not picker.finished:
+            if len(tokens) >= context and order.overflow == "error":
+                picker.run_out_of_context()
+                break
+            if len(tokens) >= context:
+                start = min(len(order.prompt), context // 4)
+                tokens, known = tokens[:start] + tokens[-((context - start) // 2) :], 0
+            logits = read(tokens, known)[-1]
+            known = len(tokens)
+            tokens.append(picker.advance(None if picker.forced() else logits))
+    return scores, pickers
+
+
+def run_crowd(engine, oracle, rng, count, adapters=(None,)):
+    """Random arrivals and cancellations. Returns the engine's figures."""
+    history, submitted, pace = [[]], [], rng.choice([0.05, 0.3, 0.8])
+    vocab = engine.model.vocab_size
+    while len(submitted) < count or not all(job.done for _, job in submitted):
+        while len(submitted) < count and rng.random() < pace:
+            order = random_order(rng, history, engine.context, vocab, adapters)
+            submitted.append((order, engine.submit(order.job())))
+            history.append(order.prompt)
+        if submitted and rng.random() < 0.03:
+            engine.cancel(rng.choice(submitted)[1])
+        step(engine)
+        assert engine.failure is None, engine.failure.__cause__
+        if submitted:
+            order, job = rng.choice(submitted)
+            history += [order.prompt + picker.tokens for picker in job.generations[:1] if job.done]
+    assert_idle(engine)
+
+    for order, job in submitted:
+        assert job.error is None
+        scores, expected = alone(replace(order), oracle)
+        got = b"".join(order.scores)
+        assert got == (scores[: len(got)] if job.cancelled else scores)
+        for picker, right in zip(job.generations, expected, strict=True):
+            count = len(picker.tokens) if job.cancelled else None
+            assert picker.tokens == right.tokens[:count]
+            assert picker.calls == right.calls[:count]
+            assert job.cancelled or picker.reason == right.reason
+    return engine.stats()
+
+
+def fake_crowd(kind, seed):
+    rng = random.Random(f"{kind} {seed}")
+    context = rng.choice([40, 64, 130, 200])
+    rows = rng.choice([1, 7, 64, 300, 300])
+    roomy = rng.choice([0, 0, 2, 30])
+    pages = tuple(
+        -(-min(context, (pool.window or context) + rows + PAGE_SIZE) // PAGE_SIZE) + 1 + roomy
+        for pool in LAYOUTS[kind].pools
+    )
+    sizes = {"context": context, "pages": pages, "rows": rows, "states": 3 + 2 * roomy}
+    outputs, limit = rng.choice([1, 5, 64]), rng.choice([0, 500, 1 << 30])
+    model = fake_model(kind, **sizes, outputs=outputs, cache_bytes=limit)
+    helper = ModelGuesser(fake_model(rng.choice(list(LAYOUTS)), context=context), VOCAB)
+    guesser = rng.choice([None, NgramGuesser(), NgramGuesser(), helper])
+    speculator = guesser and Speculator(guesser, context, insist=True)
+    engine = Engine(model, prefix_cache=rng.random() < 0.8, speculator=speculator)
+    oracle = fake_model(kind, context=context)
+    return run_crowd(engine, oracle, rng, 8, adapters=(None, None, None, "a", "b"))
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_a_crowd_on_a_runner_that_hashes_what_it_reads(kind):
+    totals = Counter()
+    for seed in range(40):
+        totals.update(vars(fake_crowd(kind, seed)))
+    assert totals["cached_tokens"] > 500
+    assert 0 < totals["accepted_tokens"] < totals["drafted_tokens"]
+    assert totals["preemptions"] > 0
