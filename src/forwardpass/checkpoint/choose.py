@@ -15,7 +15,7 @@ _TYPE = re.compile(
     r"(?<![A-Z0-9])([IT]?Q\d(?:_[A-Z0-9]+)*|BF16|FP?16|FP?32|MXFP4|NVFP4)(?![A-Z0-9])"
 )
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"(^|[/._-])mmproj|(^|/)mtp-|(^|/)\.", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\.)|\.imatrix\.gguf$", re.IGNORECASE)
 
 
 def parts_of(name: str) -> list[str]:
@@ -36,10 +36,7 @@ def type_in(name: str) -> str:
 def gguf_models(names: Iterable[str]) -> list[str]:
     """The first file of each GGUF model. Vision towers and importance matrices are left out."""
     files = (name for name in names if name.lower().endswith(".gguf"))
-    models = {
-        parts_of(name)[0] for name in files if _TYPE.search(name.upper()) or "imatrix" not in name
-    }
-    return sorted(name for name in models if not _NOT_A_MODEL.search(name))
+    return sorted({parts_of(name)[0] for name in files if not _NOT_A_MODEL.search(name)})
 
 
 def choose_gguf(source: str, models: list[str], tag: str | None) -> str:
@@ -51,7 +48,7 @@ def choose_gguf(source: str, models: list[str], tag: str | None) -> str:
         best = next((by_type[kind] for kind in PREFERRED if kind in by_type), models)
     else:
         named = [name for name in models if tag in (name, *parts_of(name), name.split("/")[-1])]
-        best = named or by_type.get(tag.upper(), [])
+        best = named or by_type.get(tag.upper().removeprefix("UD-"), [])
     if len(best) == 1:
         return best[0]
     if best:

@@ -16,6 +16,7 @@ from forwardpass.checkpoint.store import Unreachable
 from forwardpass.errors import ForwardPassError, ModelError
 
 TIMEOUT = 10  # seconds of silence from the hub
+_DISK_ERRORS = (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EFBIG)
 
 
 class Repository:
@@ -24,7 +25,6 @@ class Repository:
     def __init__(self, repo_id: str, headers_only: bool) -> None:
         self.label = self.name = repo_id
         self._headers_only = headers_only
-        self._cache = hub.constants.HF_HUB_CACHE
         with _explained(repo_id), disable_progress_bars():
             listing = hub.model_info(repo_id, files_metadata=True, timeout=TIMEOUT).siblings or []
             self._sizes = {file.rfilename: file.size or 0 for file in listing}
@@ -54,7 +54,7 @@ class Repository:
         missing = [name for name in names if not (self.folder / name).exists()]
         with _explained(self.label):
             needed = sum(self._sizes[name] for name in missing)
-            if needed > (free := shutil.disk_usage(self._cache).free):
+            if needed > (free := shutil.disk_usage(hub.constants.HF_HUB_CACHE).free):
                 raise OSError(errno.ENOSPC, f"{needed / 1e9:.1f} GB needed, {free / 1e9:.1f} free")
             for name in missing:
                 hub.hf_hub_download(self.label, name, revision=self._commit)
@@ -104,29 +104,26 @@ def _explained(repo_id: str) -> Iterator[None]:
     except ForwardPassError:
         raise
     except Exception as error:  # the client's transports have no common base class
-        raise _explain(repo_id, error) from error
+        raise Unreachable(_explain(repo_id, error)) from error
 
 
-def _explain(repo_id: str, error: Exception) -> ModelError:
+def _explain(repo_id: str, error: Exception) -> str:
     login = "run `hf auth login` or set HF_TOKEN"
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         page = f"{hub.constants.ENDPOINT}/{repo_id}"
-        return ModelError(f"{repo_id} is gated; accept its terms at {page}, then {login}")
+        return f"{repo_id} is gated; accept its terms at {page}, then {login}"
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-        return ModelError(
+        return (
             f"{repo_id} is not a file or folder here, nor a model that the hub lets you read; "
             f"check the name, and for a private model {login}"
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return Unreachable(f"{repo_id} is not cached; unset HF_HUB_OFFLINE to download it")
+        return f"{repo_id} is not cached; unset HF_HUB_OFFLINE to download it"
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return Unreachable(
+        return (
             f"cannot store {repo_id} in {hub.constants.HF_HUB_CACHE} ({error.strerror}); "
             "make room there, or set HF_HOME to another folder"
         )
     cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
-    return Unreachable(f"cannot download {repo_id} ({cause}); check the network and try again")
-
-
-_DISK_ERRORS = (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EFBIG)
+    return f"cannot download {repo_id} ({cause}); check the network and try again"

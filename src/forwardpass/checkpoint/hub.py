@@ -30,7 +30,7 @@ def from_hub(repo_id: str, read: Callable[[Store], T], headers_only: bool) -> T:
         if snapshot:  # another program may have cached it, or only another GGUF type is there
             with suppress(ModelError):
                 result = read(Folder(snapshot, repo_id, _files_below(snapshot)))
-                log.info("The hub is out of reach: using the cached files of %s", repo_id)
+                log.info("The hub did not deliver %s: using the files that are cached", repo_id)
                 return result
         raise
 

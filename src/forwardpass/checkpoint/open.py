@@ -23,8 +23,8 @@ T = TypeVar("T")
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # What the text layer reads. Nothing else is downloaded: no code and no pickles.
 _COMPANIONS = re.compile(
-    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
-    r"|tokenizer\.model|merges\.txt|chat_template\.(json|jinja)|additional_chat_templates/\w+\.jinja"
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|tokenizer\.model|chat_template\.(json|jinja)|additional_chat_templates/\w+\.jinja"
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -35,7 +35,7 @@ def open_checkpoint(model: str | os.PathLike[str], *, headers_only: bool = False
     With `headers_only`, no weights are downloaded, so the tensors' data may be out of reach.
     """
     path = Path(os.path.expanduser(model))
-    if os.path.exists(path) and not path.is_dir():
+    if os.path.exists(path) and not os.path.isdir(path):
         return _open_file(path)
     return with_store(model, _open_store, headers_only=headers_only)
 

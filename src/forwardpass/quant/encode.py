@@ -1,4 +1,4 @@
-"""From floats to a stored type: a kernel finds the scales and codes, and NumPy lays out the bits."""
+"""From floats to a stored type: a kernel finds the scales and codes; NumPy lays out the bits."""
 
 from collections.abc import Callable
 from functools import partial

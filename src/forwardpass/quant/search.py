@@ -91,7 +91,8 @@ class Group:
             code_sum, squares = _sum(weighted), _dot(weighted, codes)
             match = _dot(weighted, self.weights)
             determinant = total * squares - code_sum * code_sum
-            shift = maximum((code_sum * match - squares * weight_sum) * _reciprocal(determinant), 0)
+            shift = maximum((code_sum * match - squares * weight_sum) / determinant, 0)
+            shift = select(determinant > 1e-4 * total * squares, shift, -bottom)  # else: one code
             scale = (match + shift * code_sum) * _reciprocal(squares)
             return shift * weight_sum - scale * match, [scale, shift]
 
