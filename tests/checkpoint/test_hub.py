@@ -34,7 +34,12 @@ def hub(tmp_path):
     root = tmp_path / "served"
     for repo in ("me/float", "gated/float"):
         write_folder(root / repo, sharded=True)
-        for name in ("tokenizer.json", "modeling.py", "pytorch_model.bin", "other.safetensors"):
+        for name in (
+            "tokenizer_config.json",
+            "modeling.py",
+            "pytorch_model.bin",
+            "other.safetensors",
+        ):
             (root / repo / name).write_text("{}")
     big = {**ARRAYS, "big": np.ones((2048, 1024), np.float32)}
     write_gguf(root / "me/gguf/m-Q4_K_M.gguf", big)
@@ -62,9 +67,12 @@ def test_only_the_model_is_downloaded_and_only_once(hub):
     assert start(hub, "me/float") == [opened]
     shards = {f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)}
     assert (
-        set(hub.sent) == {"config.json", "tokenizer.json", "model.safetensors.index.json"} | shards
+        set(hub.sent)
+        == {"config.json", "tokenizer_config.json", "model.safetensors.index.json"} | shards
     )
     hub.requests = 0
+    assert start(hub, "me/float") == [opened, "without the client"]
+    shutil.rmtree(hub.root.parent / "home/hub/models--me--float/trees")  # as older clients leave it
     assert start(hub, "me/float") == [opened, "without the client"]
     assert hub.requests == 0
 
@@ -84,7 +92,7 @@ def test_headers_come_without_the_weights(hub):
     ]
     assert hub.sent["m-Q4_K_M.gguf"] < 3 << 20  # of 8 MB
     cached = [path.name for path in (hub.root.parent / "home").glob("hub/*/snapshots/*/*")]
-    assert "tokenizer.json" in cached
+    assert "tokenizer_config.json" in cached
     assert not [name for name in cached if name.endswith((".gguf", ".safetensors"))]
 
 
@@ -96,11 +104,9 @@ def test_gated_and_unknown_repositories(hub):
 
 
 def test_without_a_network_what_is_cached_still_opens(hub):
-    start(hub, "me/gguf:Q8_0", "me/float")
-    shutil.rmtree(hub.root.parent / "home/hub/models--me--float/trees")  # as transformers leaves it
+    start(hub, "me/gguf:Q8_0")
     hub.stop()
-    lines = start(hub, "me/float", "me/gguf", "me/gguf:Q4_K_M")
-    assert "opened me/float model-00003-of-00003.safetensors 3" in lines
+    lines = start(hub, "me/gguf", "me/gguf:Q4_K_M")
     assert "opened me/gguf m-Q8_0-00002-of-00002.gguf 3" in lines
     assert "cannot download me/gguf" in lines[-1] and "check the network" in lines[-1]
     assert "unset HF_HUB_OFFLINE" in start(hub, "me/other", HF_HUB_OFFLINE="1")[0]

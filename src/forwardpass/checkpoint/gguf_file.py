@@ -108,8 +108,8 @@ class _Header:
             try:
                 stop = start + length_at(data, stop)[0]
                 data[stop - 1]  # fails where the string runs past what has been read
-                strings.append(data[start:stop].decode())
-            except (struct.error, IndexError, UnicodeDecodeError):
+                strings.append(data[start:stop].decode("utf-8", "replace"))
+            except (struct.error, IndexError):
                 self.position = start - 8
                 strings.append(self.string())
                 data, stop = self.data, self.position

@@ -27,7 +27,7 @@ def from_hub(repo_id: str, read: Callable[[Store], T], headers_only: bool) -> T:
     try:
         return read(Repository(repo_id, headers_only))
     except Unreachable:
-        if snapshot:  # another program may have cached it, or only another GGUF type is there
+        if snapshot:  # another GGUF type than the preferred one may be there
             with suppress(ModelError):
                 result = read(Folder(snapshot, repo_id, _files_below(snapshot)))
                 log.info("The hub did not deliver %s: using the files that are cached", repo_id)
@@ -56,7 +56,10 @@ def _cached_listing(snapshot: Path) -> Sequence[str]:
         tree = snapshot.parent.parent / "trees" / f"{snapshot.name}.json"
         return list(json.loads(tree.read_bytes())["files"])
     except (OSError, ValueError, KeyError, TypeError):
-        return []
+        # Not every program keeps the listing, and some fetch the weights without the tokenizer.
+        files = _files_below(snapshot)
+        usable = any(name.endswith(("tokenizer_config.json", ".gguf")) for name in files)
+        return files if usable else []
 
 
 def _files_below(folder: Path) -> Sequence[str]:

@@ -27,6 +27,7 @@ from forwardpass.jit.memory import Pointer, constant_array
 from forwardpass.jit.types import F32, I32, U8, U16, U32
 from forwardpass.jit.values import Operand, Value, constant, select, vector
 
+HALF_LIMIT = 65504.0  # the greatest half-precision number
 SPAN = 256  # weights that a kernel takes at a time: one block of a K type, eight of the others
 # The grids tried make the group's range this many codes wider or narrower than a tight fit.
 _STRETCHES = [step / 5 for step in range(-5, 6)]
@@ -126,7 +127,7 @@ def search_q5_1(weights: F32Pointer, spans: Int, codes: BytePointer, halves: Byt
     for span in loop(spans):
         group = Group(weights + span * SPAN, 32, 0, 31)
         wanted = group.fit_grid()
-        scale, offset = to_half(wanted.scale), to_half(-wanted.minimum)
+        scale, offset = to_half(wanted.scale), to_half(maximum(-wanted.minimum, -HALF_LIMIT))
         halves.view(U32)[span * 8] = scale.to(U32) | offset.to(U32) << 16
         group.store_codes(Grid(from_half(scale), -from_half(offset)), codes + span * SPAN)
 
