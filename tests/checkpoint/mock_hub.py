@@ -80,8 +80,8 @@ class Handler(BaseHTTPRequestHandler):
 def listing(repo, folder, as_tree):
     files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
     entries = [
-        {"type": "file", "path": name, "rfilename": name, "size": path.stat().st_size}
+        {"type": "file", "path": name, "size": path.stat().st_size}
         | {"oid": hashlib.sha1(path.read_bytes()).hexdigest()}
         for name, path in files.items()
     ]
-    return entries if as_tree else {"id": repo, "sha": COMMIT, "siblings": entries}
+    return entries if as_tree else {"id": repo, "sha": COMMIT}

@@ -8,7 +8,11 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    disable_progress_bars,
+    hf_raise_for_status,
+)
 
 from forwardpass.arrays import Bytes
 from forwardpass.checkpoint.file import File, MappedFile
@@ -26,11 +30,11 @@ class Repository:
         self.label = self.name = repo_id
         self._headers_only = headers_only
         with _explained(repo_id), disable_progress_bars():
-            listing = hub.model_info(repo_id, files_metadata=True, timeout=TIMEOUT).siblings or []
-            self._sizes = {file.rfilename: file.size or 0 for file in listing}
+            hub.model_info(repo_id, timeout=TIMEOUT)  # the next call would wait for ever
             # This also caches the listing, which lets the next start do without the network.
             small = ["config.json", ".gitattributes"]
             self.folder = Path(str(hub.snapshot_download(repo_id, allow_patterns=small)))
+            self._sizes = {file.path: file.size for file in hub.get_cached_repo_tree(repo_id)}
         self.names = sorted(self._sizes)
         self._commit = self.folder.name
 

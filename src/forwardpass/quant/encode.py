@@ -49,7 +49,7 @@ def _k_with_minimum(values: Floats, bits: int) -> Bytes:
     codes, halves, counts = _search(search_k.compile(bits=bits), values, 4, 16)
     counts = counts.reshape(-1, 2, 2, 4)  # scale or minimum; early or late group; group
     early, late = counts[:, :, 0].reshape(-1, 8), counts[:, :, 1].reshape(-1, 8)
-    fifth = [_pack(codes >> 4, 1, 32)] if bits == 5 else []
+    fifth = [_pack(codes, 1, 32, skip=4)] if bits == 5 else []
     six_bits = [early | (late >> 4 << 6), _pack(late, 4, 4)]
     return np.hstack([halves, *six_bits, *fifth, _pack(codes, 4, 32)])
 
@@ -58,7 +58,7 @@ def _q6_k(values: Floats) -> Bytes:
     """The offset codes' low four bits, and their high two; 16 scales; their step."""
     codes, half, counts = _search(search_q6_k.compile(), values, 2, 16)
     codes += 32
-    return np.hstack([_pack(codes, 4, 64), _pack(codes >> 4, 2, 32), counts, half])
+    return np.hstack([_pack(codes, 4, 64), _pack(codes, 2, 32, skip=4), counts, half])
 
 
 def _search(kernel: Compiled, values: Floats, *widths: int) -> list[Bytes]:
@@ -71,13 +71,13 @@ def _search(kernel: Compiled, values: Floats, *widths: int) -> list[Bytes]:
     return results
 
 
-def _pack(codes: Bytes, bits: int, stride: int) -> Bytes:
-    """The low `bits` of each code. Codes `stride` apart share a byte, the first at its low end."""
-    fields = (codes & (1 << bits) - 1).reshape(len(codes), -1, 8 // bits, stride)
+def _pack(codes: Bytes, bits: int, stride: int, skip: int = 0) -> Bytes:
+    """`bits` of each code, above its lowest `skip`. Codes `stride` apart share a byte."""
+    fields = (codes >> skip & (1 << bits) - 1).reshape(len(codes), -1, 8 // bits, stride)
     packed = fields[:, :, 0]
     for field in range(1, 8 // bits):
         packed = packed | fields[:, :, field] << field * bits
-    return packed.reshape(len(codes), -1)
+    return packed.reshape(len(codes), -1).view(np.uint8)
 
 
 _ENCODERS: dict[str, Callable[[Floats], Bytes]] = {
