@@ -1,5 +1,35 @@
 """An LLM inference engine for CPUs, in Python down to its SIMD kernels."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from forwardpass.errors import ForwardPassError
 
-__all__ = ["ForwardPassError"]
+if TYPE_CHECKING:
+    from forwardpass.engine.sampling.settings import Sampling
+    from forwardpass.llm.facade import LLM
+    from forwardpass.llm.results import Completion, Delta
+    from forwardpass.llm.stream import Stream
+    from forwardpass.text.tokenizer import Tokenizer
+
+__all__ = ["LLM", "Completion", "Delta", "ForwardPassError", "Sampling", "Stream", "Tokenizer"]
+
+# Imported on first use, so that `forwardpass --help` needn't load NumPy and LLVM.
+_MODULES = {
+    "LLM": "llm.facade",
+    "Completion": "llm.results",
+    "Delta": "llm.results",
+    "Sampling": "engine.sampling.settings",
+    "Stream": "llm.stream",
+    "Tokenizer": "text.tokenizer",
+}
+
+if not TYPE_CHECKING:  # a type checker should still flag a misspelled name
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'forwardpass' has no attribute {name!r}")
+        return getattr(import_module(f"forwardpass.{_MODULES[name]}"), name)
+
+    def __dir__():
+        return __all__

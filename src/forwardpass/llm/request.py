@@ -1,11 +1,12 @@
 """The one request that the library, the commands and every HTTP protocol translate to."""
 
+import datetime
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from forwardpass.backends.step import Hook
+from forwardpass.engine.job import RowHook
 from forwardpass.engine.sampling.settings import Sampling, is_whole
 from forwardpass.errors import RequestError
 
@@ -31,10 +32,11 @@ class Request:
     parallel_tool_calls: bool = True
     thinking: bool | None = None  # None leaves it to the model
     template_variables: Mapping[str, Any] | None = None
+    date: datetime.date | None = None  # what the template takes for today
 
     # Not keywords of the library.
     limit_includes_reasoning: bool = False  # what `max_tokens` means over HTTP
-    hooks: Mapping[str, Hook] | None = None  # by tap name, for traces and interventions
+    hooks: Mapping[str, RowHook] | None = None  # by tap name, for traces and interventions
 
     def __post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
@@ -47,7 +49,7 @@ class Request:
         for name in ("thinking", "parallel_tool_calls"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise RequestError(f"{name} must be True or False, not {value!r}", name)
-        for name in ("tools", "tool_choice", "thinking", "template_variables"):
+        for name in ("tools", "tool_choice", "thinking", "template_variables", "date"):
             if self.messages is None and getattr(self, name) is not None:
                 raise RequestError(f"{name} needs the chat template: send messages", name)
 
@@ -55,7 +57,7 @@ class Request:
 _SAMPLING_KEYWORDS = {setting.name for setting in fields(Sampling)}
 _REQUEST_KEYWORDS = {
     *("n", "lora", "overflow"),
-    *("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables"),
+    *("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables", "date"),
 }
 
 

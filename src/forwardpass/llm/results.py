@@ -7,7 +7,8 @@ from typing import Any, Literal
 from forwardpass.engine.sampling.logprobs import TokenLogprob
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-Cause = Literal["end_token", "stop_string", "max_tokens", "context"]
+# "complete": a grammar, or the limit of one tool call, allows nothing more.
+Cause = Literal["end_token", "stop_string", "complete", "max_tokens", "context"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Usage:
     completion_tokens: int  # all that were generated: reasoning, answer and end token
     reasoning_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    dropped_tokens: int = 0  # shifted out of a full context, by all the request's choices
 
     @property
     def total_tokens(self) -> int:
@@ -35,7 +37,12 @@ class Timings:
 class ToolCall:
     id: str
     name: str
-    arguments: dict[str, Any]
+    arguments_json: str  # as its deltas spelled it
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = json.loads(self.arguments_json)
+        return arguments
 
 
 @dataclass(frozen=True)
@@ -94,5 +101,5 @@ class Delta:
 
 
 def _as_message_part(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    function = {"name": call.name, "arguments": call.arguments_json}
     return {"id": call.id, "type": "function", "function": function}

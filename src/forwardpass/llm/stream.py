@@ -1,39 +1,44 @@
-"""Hands a request's deltas from the engine's thread to a reader, blocking or async."""
+"""Hands a request's deltas from the engine to a reader, blocking or async."""
 
-import asyncio
+from __future__ import annotations
+
 import contextlib
-from collections.abc import Callable
-from queue import Empty, SimpleQueue
-from typing import Self
+from collections import deque
+from typing import TYPE_CHECKING, Self
 
+from forwardpass.engine.engine import Engine
+from forwardpass.engine.job import Job
 from forwardpass.llm.results import Completion, Delta
+
+if TYPE_CHECKING:
+    import asyncio  # slow to import, and only an async reader needs it
 
 
 class Mailbox:
-    """Holds deltas, then an error or None for the end. It has no bound but the context's, so a
-    slow reader never stalls the engine.
+    """Holds deltas, then an error or None for the end. Only the length of the answer bounds it, so
+    a slow reader never stalls the engine.
     """
 
     def __init__(self) -> None:
-        self.items: SimpleQueue[Delta | BaseException | None] = SimpleQueue()
-        self.waiter: asyncio.Future[None] | None = None
+        self.items: deque[Delta | Exception | None] = deque()
+        self._waiter: asyncio.Future[None] | None = None
 
-    def put(self, item: Delta | BaseException | None) -> None:
-        self.items.put(item)
-        if (waiter := self.waiter) is not None:
+    def put(self, item: Delta | Exception | None) -> None:
+        self.items.append(item)
+        if (waiter := self._waiter) is not None:
             with contextlib.suppress(RuntimeError):  # the reader's event loop is closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
-    async def get(self) -> Delta | BaseException | None:
-        while True:
-            # Leave the waiter before looking, so that an item put in between still wakes it.
-            self.waiter = waiter = asyncio.get_running_loop().create_future()
-            try:
-                with contextlib.suppress(Empty):
-                    return self.items.get_nowait()
+    async def wait(self) -> None:
+        import asyncio
+
+        # Leave the waiter before looking, so that an item put in between still wakes it.
+        self._waiter = waiter = asyncio.get_running_loop().create_future()
+        try:
+            if not self.items:
                 await waiter
-            finally:
-                self.waiter = None
+        finally:
+            self._waiter = None
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:
@@ -47,9 +52,11 @@ class Stream:
     Closing it, leaving its `with` block, dropping it or interrupting a read cancels the request.
     """
 
-    def __init__(self, mailbox: Mailbox, cancel: Callable[[], object]) -> None:
+    def __init__(self, mailbox: Mailbox, engine: Engine, job: Job) -> None:
         self._mailbox = mailbox
-        self._cancel = cancel
+        self._engine = engine
+        self._job = job
+        self._in_background = False
         self._closed = False
         self.completions: list[Completion] = []  # of the choices whose last delta has been read
 
@@ -60,21 +67,29 @@ class Stream:
         return self
 
     def __next__(self) -> Delta:
+        items = self._mailbox.items
         try:
-            return self._unpack(None if self._closed else self._mailbox.items.get(), StopIteration)
+            if not items and not self._closed:
+                self._engine.wait(self._job, until=lambda: items)
+            return self._take(StopIteration)
         except BaseException:
             self.close()
             raise
 
     async def __anext__(self) -> Delta:
         try:
-            item = None if self._closed else await self._mailbox.get()
-            return self._unpack(item, StopAsyncIteration)
+            if not self._in_background:
+                self._in_background = True
+                self._engine.run_in_background(self._job)
+            if not self._closed:
+                await self._mailbox.wait()
+            return self._take(StopAsyncIteration)
         except BaseException:
             self.close()
             raise
 
-    def _unpack(self, item: Delta | BaseException | None, end: type[Exception]) -> Delta:
+    def _take(self, end: type[Exception]) -> Delta:
+        item = None if self._closed else self._mailbox.items.popleft()
         if not isinstance(item, Delta):
             raise item or end
         if item.completion:
@@ -83,10 +98,8 @@ class Stream:
         return item
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._cancel()
-            self._mailbox.put(None)  # for a reader that waits in another thread
+        self._closed = True
+        self._engine.cancel(self._job)
 
     async def aclose(self) -> None:
         self.close()

@@ -1,0 +1,1 @@
+"""Holds an answer to a schema, a regular expression or a grammar, through llguidance."""

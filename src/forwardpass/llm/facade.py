@@ -1,0 +1,166 @@
+"""`LLM`, the library's front door. It turns calls into `Request`s for its `Service`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, overload
+
+from forwardpass.arrays import Floats
+from forwardpass.backends.step import KVType
+from forwardpass.engine.sampling.settings import Sampling
+from forwardpass.engine.start import start_engine
+from forwardpass.errors import RequestError
+from forwardpass.llm import loading
+from forwardpass.llm.loading import Adapters, Source
+from forwardpass.llm.progress import batch_progress
+from forwardpass.llm.request import Conversation, Prompt, Request, from_keywords
+from forwardpass.llm.results import Completion
+from forwardpass.llm.service import Service
+from forwardpass.llm.stream import Stream
+from forwardpass.models.load import load_model
+from forwardpass.text.chat import ChatFormat
+from forwardpass.text.load import load_vocabulary
+
+
+class LLM:
+    """A loaded model. Several threads may call it at once, and their requests are batched.
+
+    The `options` of its methods are the fields of `Sampling`, and `n`, `lora` and `overflow`.
+    Chats also take `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`, `date` and
+    `template_variables`.
+    """
+
+    def __init__(
+        self,
+        model: Source,  # a hub id, "hub/id:Q4_K_M", a folder or a GGUF file
+        *,
+        quant: str | None = None,  # quantizes a float model: "q8_0", "q4_k_m", ...
+        context: int | None = None,
+        kv: KVType = "f16",
+        threads: int | None = None,
+        backend: str = "cpu",  # or "reference"
+        prefix_cache: bool = True,
+        draft: Source | None = "auto",  # or "ngram", or a smaller model
+        lora: Adapters | None = None,  # a path or (path, scale), or a dict of those by name
+        chat_template: str | None = None,  # Jinja, in place of the model's
+    ) -> None:
+        adapters = loading.named_adapters(lora)
+        checkpoint = loading.open_model(model, "model")
+        vocabulary = load_vocabulary(checkpoint)
+        chat_format = ChatFormat(vocabulary, chat_template)
+        defaults = loading.default_sampling(checkpoint)
+        weights = loading.weights_of(checkpoint, quant, threads)
+        engine = start_engine(
+            load_model(weights, context=context, adapters=adapters),
+            context=context,
+            kv=kv,
+            threads=threads,
+            backend=backend,
+            prefix_cache=prefix_cache,
+            draft=loading.load_draft(draft, vocabulary, context),
+            adapters=tuple(adapters),
+        )
+        self._service = service = Service(
+            checkpoint.name,
+            engine,
+            vocabulary,
+            chat_format,
+            defaults,
+            backend=backend,
+            default_adapter=None if isinstance(lora, Mapping) else next(iter(adapters), None),
+        )
+        self.name = service.name
+        self.context = service.context  # the most tokens in a sequence
+        self.tokenizer = service.tokenizer
+        self.adapters = service.adapters  # their names
+        self.defaults = service.defaults  # what the unset fields of a `Sampling` become
+
+    @overload
+    def chat(
+        self, messages: Conversation, sampling: Sampling | None = None, *, n: int, **options: Any
+    ) -> list[Completion]: ...
+    @overload
+    def chat(
+        self, messages: Conversation, sampling: Sampling | None = None, **options: Any
+    ) -> Completion: ...
+    def chat(self, messages: Conversation, sampling: Sampling | None = None, **options: Any) -> Any:
+        """Answers a message or a conversation. With `n`, it gives a list of that many answers."""
+        completions = self._complete([from_keywords(sampling, options, messages=messages)])
+        return completions if "n" in options else completions[0]
+
+    @overload
+    def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, n: int, **options: Any
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Any
+    ) -> Completion: ...
+    def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Any) -> Any:
+        """Continues text or token ids, with no template. With `n`, it gives a list."""
+        completions = self._complete([from_keywords(sampling, options, prompt=prompt)])
+        return completions if "n" in options else completions[0]
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Conversation],
+        sampling: Sampling | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """As `chat` for each, with the same results, but run together."""
+        each = _listed(conversations, "conversations")
+        return self._complete([from_keywords(sampling, options, messages=one) for one in each])
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], sampling: Sampling | None = None, **options: Any
+    ) -> list[Completion]:
+        """As `generate` for each, with the same results, but run together."""
+        each = _listed(prompts, "prompts")
+        return self._complete([from_keywords(sampling, options, prompt=one) for one in each])
+
+    def stream_chat(
+        self, messages: Conversation, sampling: Sampling | None = None, **options: Any
+    ) -> Stream:
+        return self._stream(from_keywords(sampling, options, messages=messages))
+
+    def stream_generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Any
+    ) -> Stream:
+        return self._stream(from_keywords(sampling, options, prompt=prompt))
+
+    def render(self, messages: Conversation, **options: Any) -> str:
+        """The prompt that `chat` would give the model."""
+        return self._service.render(from_keywords(None, options, messages=messages)).text
+
+    def logits(self, token_ids: Sequence[int], *, lora: str | bool | None = None) -> Floats:
+        """[positions, vocabulary]: row i scores the token that follows token i."""
+        return self._service.logits(token_ids, lora)
+
+    def close(self) -> None:
+        """Frees the model. Requests that are still running get an error."""
+        self._service.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LLM {self.name}, context {self.context}>"
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        batch = [self._service.prepare(request) for request in requests]
+        with batch_progress(len(batch)) as on_progress:
+            return self._service.complete_all(batch, on_progress)
+
+    def _stream(self, request: Request) -> Stream:
+        return self._service.stream(self._service.prepare(request))
+
+
+def service_of(llm: LLM) -> Service:
+    return llm._service
+
+
+def _listed(items: Iterable[Any], field: str) -> Iterable[Any]:
+    if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+        raise RequestError(f"{field} must be a list, not {items!r:.60}", field)
+    return items

@@ -1,0 +1,80 @@
+"""From the arguments of `LLM` to a running engine."""
+
+import math
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from forwardpass.checkpoint.checkpoint import Checkpoint
+from forwardpass.checkpoint.open import open_checkpoint
+from forwardpass.convert.cache import hint_at_quant, quantized
+from forwardpass.engine.sampling.settings import FALLBACKS, Sampling
+from forwardpass.errors import ModelError, RequestError
+from forwardpass.models.load import Model, load_model
+from forwardpass.text.load import load_vocabulary
+from forwardpass.text.recommended import recommended_sampling
+from forwardpass.text.vocabulary import Vocabulary
+
+Source = str | PathLike[str]
+Adapter = Source | tuple[Source, float]  # with its scale
+Adapters = Adapter | Mapping[str, Adapter]
+
+
+def open_model(source: Source, field: str) -> Checkpoint:
+    if not isinstance(source, str | PathLike):
+        raise RequestError(f"{field} must be a hub id or a path, not {source!r:.80}", field)
+    return open_checkpoint(source)
+
+
+def weights_of(checkpoint: Checkpoint, quant: str | None, threads: int | None) -> Checkpoint:
+    if quant is not None:
+        return quantized(checkpoint, quant, threads)
+    hint_at_quant(checkpoint)
+    return checkpoint
+
+
+def default_sampling(checkpoint: Checkpoint) -> Sampling:
+    try:
+        return Sampling(**{**FALLBACKS, **recommended_sampling(checkpoint)})
+    except RequestError as error:
+        raise ModelError(f"{checkpoint.name} recommends an invalid setting: {error}") from None
+
+
+def named_adapters(lora: Adapters | None) -> dict[str, tuple[Source, float]]:
+    """A lone adapter is named after its file or folder."""
+    if isinstance(lora, Mapping):
+        return {str(name): _with_scale(adapter) for name, adapter in lora.items()}
+    if lora is None:
+        return {}
+    source, scale = _with_scale(lora)
+    return {Path(source).resolve().name.removesuffix(".gguf"): (source, scale)}
+
+
+def _with_scale(adapter: Adapter) -> tuple[Source, float]:
+    match adapter:
+        case str() | PathLike():
+            return adapter, 1.0
+        case (str() | PathLike() as source, int() | float() as scale) if math.isfinite(scale):
+            return source, float(scale)
+    raise RequestError("lora must be a path, (path, scale), or a dict of those by name", "lora")
+
+
+def load_draft(
+    draft: Source | None, vocabulary: Vocabulary, context: int | None
+) -> Literal["auto", "ngram"] | Model | None:
+    if draft is None:
+        return None
+    if draft in ("auto", "ngram"):
+        return "auto" if draft == "auto" else "ngram"
+    checkpoint = open_model(draft, "draft")
+    theirs = load_vocabulary(checkpoint)
+    # A family's sizes often differ in their added tokens and padding, which does no harm.
+    added = {token.id for token in (*vocabulary.added, *theirs.added)}
+    for token, (ours, other) in enumerate(zip(vocabulary.tokens, theirs.tokens, strict=False)):
+        if ours and other and ours != other and token not in added:
+            raise ModelError(
+                f"{checkpoint.name} can't draft: its token {token} is {other!r}, not {ours!r}; "
+                "use a model with the same tokenizer"
+            )
+    return load_model(checkpoint, context=context)

@@ -1,0 +1,25 @@
+"""A request that has been checked and turned into tokens, and is ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from forwardpass.engine.sampling.settings import Sampling
+from forwardpass.llm.request import Request
+from forwardpass.text.reply import ReplyReader
+
+if TYPE_CHECKING:
+    from forwardpass.engine.grammar.matcher import Matcher
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    sampling: Sampling  # with the model's defaults filled in
+    token_ids: list[int]
+    new_reader: Callable[[], ReplyReader]
+    adapter: str | None
+    reply_start: int | None = None  # where the template's generation prompt begins
+    grammar: Matcher | None = None  # for the whole reply: reasoning, calls and answer
