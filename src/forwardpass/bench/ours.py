@@ -18,9 +18,10 @@ class Ours:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._llm = LLM(**settings, draft=None, prefix_cache=False)
-        self._engine = service_of(self._llm).engine
+        service = service_of(self._llm)
+        self._runner = service.engine.model.runner
         self._random = random.Random(0)
-        self.cost = Cost.of(self._engine.model.forward, settings["kv"])
+        self.cost = Cost.of(service.model.forward, settings["kv"])
         self.python_shares: list[float] = []  # of the time of each decode at depth 0
 
     def rates(self, setting: Setting, works: Sequence[Work]) -> list[float]:
@@ -45,7 +46,7 @@ class Ours:
         return prompt / completion.timings.time_to_first_token, completion.timings.tokens_per_second
 
     def _native_seconds(self) -> float:
-        return getattr(self._engine.runner, "native_seconds", 0.0)  # only the CPU back end counts
+        return getattr(self._runner, "native_seconds", 0.0)  # only the CPU back end counts
 
     def close(self) -> None:
         self._llm.close()

@@ -91,3 +91,15 @@ engine_options = option_group(
         help="Reuse the work done for prompts that start alike.",
     ),
 )
+
+ray_option = click.option(
+    "--ray",
+    "address",
+    metavar="ADDRESS",
+    help="Run on the Ray cluster at HOST:PORT, or on a new one: local. Needs the ray extra.",
+)
+replicas_option = click.option(
+    "--replicas",
+    type=POSITIVE,
+    help="With --ray: how many engines, each with --threads CPUs. By default, one for each node.",
+)

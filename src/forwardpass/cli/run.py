@@ -1,22 +1,18 @@
 """`forwardpass run`: one prompt, one answer."""
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from forwardpass.cli import inputs, steering, terminal
 from forwardpass.cli.options import Keywords, engine_options, json_option
 
-if TYPE_CHECKING:
-    from forwardpass.llm.results import Completion
-
 
 @click.command()
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @engine_options
 @steering.system_option
-@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@steering.raw_option
 @steering.sampling_options
 @steering.chat_options
 @steering.overflow_option
@@ -39,12 +35,12 @@ def run(
     Piped input is put before PROMPT. Only the answer goes to stdout. Sampling options that are
     left out take the model's recommended values.
     """
+    from forwardpass.batch.results import completion_as_json
     from forwardpass.cli.answers import Answer, show_whole
     from forwardpass.llm.facade import LLM, service_of
     from forwardpass.llm.request import from_keywords
 
-    if raw and system is not None:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+    steering.check_raw(raw, system)
     prompt = _prompt(words)
     content = {"prompt": prompt} if raw else {"messages": _messages(system, prompt)}
     request = from_keywords(None, steering.given(sampling | chatting | others), **content)
@@ -58,7 +54,7 @@ def run(
             return
         for completion in service.complete(prepared).result():
             if as_json:
-                terminal.write_json(_as_json(completion))
+                terminal.write_json(completion_as_json(completion))
             else:
                 show_whole(completion)
 
@@ -75,10 +71,3 @@ def _prompt(words: tuple[str, ...]) -> str:
 def _messages(system: str | None, prompt: str) -> list[dict[str, str]]:
     opening = [] if system is None else [{"role": "system", "content": system}]
     return [*opening, {"role": "user", "content": prompt}]
-
-
-def _as_json(completion: "Completion") -> dict[str, Any]:
-    fields = asdict(completion)
-    for token in filter(None, [*(fields["logprobs"] or ()), *(fields["prompt_logprobs"] or ())]):
-        token["top"] = [alternative._asdict() for alternative in token["top"]]
-    return fields

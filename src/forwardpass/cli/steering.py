@@ -38,12 +38,16 @@ sampling_options = option_group(
         help="Add to a token's logit; -inf bans it. Repeatable.",
     ),
     stop=click.option("--stop", multiple=True, help="End the answer at this text. Repeatable."),
-    ignore_eos=click.option("--ignore-eos", is_flag=True, help="Go on past end tokens."),
+    ignore_eos=click.option(
+        "--ignore-eos", is_flag=True, default=None, help="Go on past end tokens."
+    ),
     reasoning_budget=_number("--reasoning-budget", int, "Close the reasoning after these tokens."),
     json_schema=click.option(
         "--json-schema", type=JsonOrFile("{"), help="Answer with JSON that fits this schema."
     ),
-    json_object=click.option("--json-object", is_flag=True, help="Answer with any JSON object."),
+    json_object=click.option(
+        "--json-object", is_flag=True, default=None, help="Answer with any JSON object."
+    ),
     regex=click.option("--regex", help="Answer with a match of this regular expression."),
     choices=click.option(
         "--choice", "--choices", "choices", multiple=True, help="An allowed answer. Repeatable."
@@ -64,12 +68,15 @@ chat_options = option_group(
     tool_choice=click.option("--tool-choice", help="auto, none, required, or a tool's name."),
     parallel_tool_calls=click.option(
         "--parallel-tool-calls/--no-parallel-tool-calls",
-        default=True,
-        help="Allow several calls in one answer.",
+        default=None,
+        help="Allow several calls in one answer, as is the default.",
     ),
 )
 
 system_option = click.option("--system", help="The system prompt.")
+raw_option = click.option(
+    "--raw", is_flag=True, help="Continue a prompt as it is, with no chat template."
+)
 overflow_option = click.option(
     "--overflow",
     type=click.Choice(["error", "shift"]),
@@ -78,6 +85,15 @@ overflow_option = click.option(
 )
 
 
+def check_raw(raw: bool, system: str | None) -> None:
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+
+
 def given(options: Keywords) -> Keywords:
     """Without the options that were left out, so that the model's recommendations hold."""
-    return {name: value for name, value in options.items() if value not in (None, ())}
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in options.items()
+        if value not in (None, ())
+    }

@@ -10,10 +10,13 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TextIO
 
+LOG_PROGRESS_EVERY = 30  # seconds
 # C0 but for tab and newline, DEL, C1, and the marks that override the direction of text.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -60,10 +63,10 @@ def _styled(text: str, code: str, stream: TextIO) -> str:
 
 
 @contextmanager
-def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """A bar with the time left, on a terminal only. Call what it yields with the amount done."""
+def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
+    """A bar with the time left, or in a log a line now and then. Call it with the amount done."""
     if not sys.stderr.isatty():
-        yield lambda done: None
+        yield _progress_lines(label, total, done)
         return
     from rich import progress as bars
     from rich.console import Console
@@ -76,10 +79,28 @@ def progress(label: str, total: float | None) -> Iterator[Callable[[float], None
     )
     console = Console(stderr=True)
     with bars.Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        speed_estimate_period=600,
     ) as bar:
-        task = bar.add_task(printable(label), total=total)
+        task = bar.add_task(printable(label), total=total, completed=done)
         yield lambda done: bar.update(task, completed=done)
+
+
+def _progress_lines(label: str, total: float, done_before: float) -> Callable[[float], None]:
+    start = shown = time.monotonic()
+
+    def show(done: float) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > LOG_PROGRESS_EVERY and done > done_before:
+            shown = time.monotonic()
+            left = timedelta(seconds=round((shown - start) * (total - done) / (done - done_before)))
+            aside(f"{label}: {done:,.0f} of {total:,.0f}, {left} left")
+
+    return show
 
 
 class _Notices(logging.Handler):

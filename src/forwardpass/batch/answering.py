@@ -1,0 +1,66 @@
+"""Streams rows through one engine: many at a time, with the results in the rows' order."""
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+
+from forwardpass.batch.requests import Defaults, Finish, translate
+from forwardpass.batch.results import error_result
+from forwardpass.batch.row import Json, Row
+from forwardpass.errors import ForwardPassError
+from forwardpass.llm.results import Completion
+from forwardpass.llm.service import Service
+
+RUNNING = 64  # requests in the engine: enough to fill its steps
+WINDOW = 1024  # rows in memory, most of them finished and waiting for a longer one before them
+
+
+@dataclass
+class _Started:
+    row: Row
+    futures: list[Future[list[Completion]]]
+    finish: Finish
+
+
+def answer_rows(
+    service: Service, rows: Iterable[Row], defaults: Defaults
+) -> Generator[Json, None, None]:
+    window: deque[_Started] = deque()
+    running: set[Future[list[Completion]]] = set()
+    try:
+        for row in rows:
+            window.append(_start(service, row, defaults))
+            running.update(window[-1].futures)
+            while len(running) >= RUNNING:
+                running = wait(running, return_when=FIRST_COMPLETED).not_done
+            while window and (len(window) >= WINDOW or all(f.done() for f in window[0].futures)):
+                yield _result(service, window.popleft())
+        while window:
+            yield _result(service, window.popleft())
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def _start(service: Service, row: Row, defaults: Defaults) -> _Started:
+    try:
+        prompts, finish = translate(service, row, defaults)
+        return _Started(row, [service.complete(prompt) for prompt in prompts], finish)
+    except ForwardPassError as error:
+        failure = _blame_row(service, row, error)
+        return _Started(row, [], lambda completions: failure)
+
+
+def _result(service: Service, started: _Started) -> Json:
+    try:
+        return started.finish([c for future in started.futures for c in future.result()])
+    except ForwardPassError as error:
+        return _blame_row(service, started.row, error)
+
+
+def _blame_row(service: Service, row: Row, error: ForwardPassError) -> Json:
+    """A broken engine is not the row's fault: the job ends, and a resume tries the row again."""
+    if service.engine.failure:
+        raise error
+    return error_result(row, str(error))

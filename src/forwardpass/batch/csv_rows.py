@@ -1,0 +1,96 @@
+"""Rows from a CSV file with a `prompt` column, as spreadsheets of any country save it."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from forwardpass.batch.row import ENCODING_HINT, UNDECODED, Row
+from forwardpass.errors import RequestError
+
+HEADER_WITHIN = 50  # lines
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"  # with a single column, commas and semicolons are only text
+MAX_CELL = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    spaced: bool  # typed by hand, with a space after each delimiter
+    names: list[str]
+
+
+def find_header(lines: Iterable[str]) -> Header | None:
+    """The first line with a cell that says `prompt`. Titles may come before it."""
+    for line, text in enumerate(itertools.islice(lines, HEADER_WITHIN), start=1):
+        for delimiter in NO_DELIMITER + DELIMITERS:
+            cells = next(
+                csv.reader([text[:100_000]], delimiter=delimiter, skipinitialspace=True), []
+            )
+            names = [cell.strip() for cell in cells]
+            if "prompt" in map(str.lower, names):
+                while not names[-1]:
+                    names.pop()
+                return Header(line, delimiter, f"{delimiter} " in text, names)
+    return None
+
+
+def csv_rows(lines: Iterable[str], header: Header) -> Iterator[Row]:
+    names = _column_names(header)
+    csv.field_size_limit(MAX_CELL)
+    reader = csv.reader(
+        itertools.islice(_checked(lines), header.line, None),
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            problem = (
+                'a quote is out of place: put the cell in quotes, and write each " in it as ""'
+            )
+            if (
+                header.line + reader.line_num > line
+            ):  # there is no telling where the next row starts
+                raise RequestError(f"from line {line} on, {problem}") from None
+            yield Row(line, problem=problem)
+        else:
+            if any(map(str.strip, cells)):
+                yield _row(line, names, cells)
+
+
+def _checked(lines: Iterable[str]) -> Iterator[str]:
+    """In a CSV file, one undecodable byte means a code page: every row is in doubt."""
+    for line, text in enumerate(lines, start=1):
+        if UNDECODED.search(text):
+            raise RequestError(f"line {line} has bytes that are not text: {ENCODING_HINT}")
+        yield text
+
+
+def _column_names(header: Header) -> list[str]:
+    names = []
+    for number, name in enumerate(header.names, start=1):
+        own = name.lower() in ("prompt", "system", "id", "custom_id")
+        names.append(name.lower() if own else name or f"column {number}")
+        if names.count(names[-1]) > 1:
+            raise RequestError(f"line {header.line} has two columns named {name!r}: rename one")
+    return names
+
+
+def _row(line: int, names: list[str], cells: list[str]) -> Row:
+    values = dict(zip(names, cells, strict=False))
+    id = values.pop("custom_id" if "custom_id" in values else "id", "").strip() or None
+    if any(map(str.strip, cells[len(names) :])):
+        problem = f"{len(cells)} cells for {len(names)} columns: put text with delimiters in quotes"
+        return Row(line, id, problem=problem)
+    texts = {name: values.pop(name, "").strip() for name in ("prompt", "system")}
+    if not texts["prompt"]:
+        return Row(line, id, extra=values, problem="the prompt is empty")
+    return Row(line, id, {name: text for name, text in texts.items() if text}, values)

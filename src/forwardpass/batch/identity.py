@@ -1,0 +1,39 @@
+"""The name of a job, which every result carries: FORMAT-INPUT-MODEL-SETTINGS, as short digests."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from forwardpass.checkpoint.open import open_checkpoint
+
+FORMAT = "1"  # of the results file
+_PARTS = ("version of forwardpass", "input", "model", "choice of options")
+_ONLY_SPEED = ("threads", "draft", "prefix_cache")  # these never change a result
+
+
+def job_name(input_digest: str, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
+    options = {name: settings[name] for name in settings.keys() - {"model", *_ONLY_SPEED}}
+    options_digest = hashlib.sha256(json.dumps([options, defaults], sort_keys=True).encode())
+    digests = (input_digest, _model_digest(settings["model"]), options_digest.hexdigest())
+    return "-".join([FORMAT, *(digest[:10] for digest in digests)])
+
+
+def _model_digest(model: str) -> str:
+    """Of the config and a sample of each tensor: a model may move, but not be tuned or swapped."""
+    checkpoint = open_checkpoint(model)
+    digest = hashlib.sha256(ascii(checkpoint.metadata).encode())
+    for name, tensor in sorted(checkpoint.tensors.items()):
+        digest.update(ascii((name, tensor.type, tensor.shape)).encode())
+        digest.update(tensor.load().reshape(-1)[-1024:].tobytes())
+    return digest.hexdigest()
+
+
+def whose(line: bytes, job: str) -> str:
+    """In words, where a line that is not a result of `job` comes from."""
+    if not (found := re.match(rb'\{"job": "([\w-]+)"', line)):
+        return "holds something other than results of a batch"
+    parts = zip(_PARTS, found[1].decode().split("-"), job.split("-"), strict=False)
+    other = next((what for what, theirs, ours in parts if theirs != ours), None)
+    return f"holds results for another {other}" if other else "has a damaged line"

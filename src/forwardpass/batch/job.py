@@ -1,0 +1,41 @@
+"""A whole job: which rows are left, and where their results go."""
+
+from collections.abc import Generator, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from forwardpass.batch.answering import answer_rows
+from forwardpass.batch.identity import job_name
+from forwardpass.batch.output import Output
+from forwardpass.batch.requests import Defaults, translate
+from forwardpass.batch.row import Json, Row
+from forwardpass.batch.source import Source
+from forwardpass.errors import RequestError
+from forwardpass.llm.facade import LLM, service_of
+
+
+def open_output(
+    path: Path, source: Source, settings: dict[str, Any], defaults: Defaults, overwrite: bool
+) -> Output:
+    if path.exists() and path.samefile(source.path):
+        raise RequestError(f"{path} is the input: choose another output")
+    return Output(path, job_name(source.digest, settings, asdict(defaults)), overwrite)
+
+
+def open_checked(settings: dict[str, Any], defaults: Defaults) -> LLM:
+    """A bad option ends the job before it starts, instead of failing every row."""
+    llm = LLM(**settings)
+    try:
+        translate(service_of(llm), Row(0, fields={"prompt": "Hello"}), defaults)
+    except BaseException:
+        llm.close()
+        raise
+    return llm
+
+
+def answer_here(
+    rows: Iterable[Row], settings: dict[str, Any], defaults: Defaults
+) -> Generator[Json, None, None]:
+    with open_checked(settings, defaults) as llm:
+        yield from answer_rows(service_of(llm), rows, defaults)

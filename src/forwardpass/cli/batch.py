@@ -1,0 +1,82 @@
+"""`forwardpass batch`: answer a file of requests."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from forwardpass.cli import steering, terminal
+from forwardpass.cli.options import Keywords, engine_options, ray_option, replicas_option
+
+
+@click.command()
+@click.argument("input_path", metavar="IN", type=Path)
+@click.option(
+    "-o",
+    "--output",
+    "output_path",
+    metavar="OUT",
+    type=Path,
+    required=True,
+    help="The results, as JSON Lines.",
+)
+@click.option("--overwrite", is_flag=True, help="Start again, whatever OUT holds.")
+@click.option("--encoding", help="Of IN, if it is not UTF-8 or UTF-16: cp1252, for example.")
+@engine_options
+@ray_option
+@replicas_option
+@steering.system_option
+@steering.raw_option
+@steering.sampling_options
+@steering.chat_options
+def batch(
+    input_path: Path,
+    output_path: Path,
+    overwrite: bool,
+    encoding: str | None,
+    settings: Keywords,
+    address: str | None,
+    replicas: int | None,
+    system: str | None,
+    raw: bool,
+    sampling: Keywords,
+    chatting: Keywords,
+) -> None:
+    """Answer a file of requests.
+
+    IN is JSON Lines, in OpenAI's batch format or with "prompt" or "messages" in each row, or CSV
+    with a prompt column. OUT gets one result for each row, in order. The same command resumes a job
+    that was cut short. A row's own settings win over the options.
+    """
+    from forwardpass.batch.job import answer_here, open_output
+    from forwardpass.batch.requests import Defaults
+    from forwardpass.batch.source import Source
+
+    if replicas and not address:
+        raise click.UsageError("--replicas needs --ray")
+    steering.check_raw(raw, system)
+    defaults = Defaults(steering.given(sampling), steering.given(chatting), system, raw)
+    source = Source(input_path, encoding)
+    with closing(open_output(output_path, source, settings, defaults, overwrite)) as output:
+        before, start = output.rows, time.monotonic()
+        if before:
+            terminal.aside(f"{before:,} of {source.count:,} rows are already in {output_path}")
+        if before < source.count:
+            rows = source.rows(skip=before)
+            if address:
+                from forwardpass.cluster.data import answer_on_ray
+
+                left = source.count - before
+                results = answer_on_ray(rows, left, settings, defaults, address, replicas)
+            else:
+                results = answer_here(rows, settings, defaults)
+            with closing(results), terminal.progress("rows", source.count, before) as show:
+                for result in results:
+                    output.append(result)
+                    show(output.rows)
+    rate = (output.rows - before) / (time.monotonic() - start)
+    speed = f", {rate:,.1f} rows/s" if rate else ""
+    terminal.aside(
+        f"{output.rows:,} results in {output_path}, {output.failed:,} of them errors{speed}"
+    )
