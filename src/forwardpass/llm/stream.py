@@ -32,13 +32,13 @@ class Mailbox:
     async def wait(self) -> None:
         import asyncio
 
-        # Leave the waiter before looking, so that an item put in between still wakes it.
-        self._waiter = waiter = asyncio.get_running_loop().create_future()
-        try:
-            if not self.items:
-                await waiter
-        finally:
-            self._waiter = None
+        while not self.items:
+            self._waiter = waiter = asyncio.get_running_loop().create_future()
+            try:
+                if not self.items:  # one that came just now has found no waiter to wake
+                    await waiter
+            finally:
+                self._waiter = None
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:
