@@ -1,1 +1,1 @@
-"""Shared blocks, and one small file per model family."""
+"""What a model computes: shared blocks, one small file per family, and their loading."""

@@ -1,0 +1,66 @@
+"""Grouped-query attention: each token gathers the values of the tokens whose keys match its query."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from forwardpass.backends.ops import Ops, Value
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.models.blocks.basic import Linear, Norm, Positional, Shared
+
+
+@dataclass(frozen=True)
+class Attention:
+    kind: ClassVar[str] = "attention"
+
+    query: Linear
+    key: Linear | None  # without one, the layer reads the last keys and values of its window
+    value: Linear | None  # without one, the keys' projection gives the values too
+    output: Linear
+    head_size: int
+    scale: float
+    rope: Positional | None
+    window: int | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    query_scale: Positional | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    gate: Linear | None = None  # how much of each head's output to let through
+
+    def __call__(self, ops: Ops, x: Value, name: str, shared: Shared) -> Value:
+        queries = self.query(ops, x)  # [rows, heads * head size]
+        keys = self.key(ops, x) if self.key else None  # [rows, key-value heads * head size]
+        values = self.value(ops, x) if self.value else keys
+        gate = self.gate(ops, x) if self.gate else None
+
+        queries = ops.tap(f"{name}.queries", _normed(ops, queries, self.query_norm))
+        queries = self._rotate(ops, queries, f"{name}.rotated_queries", shared)
+        if self.query_scale:
+            queries = ops.mul(queries, shared.by_position(ops, self.query_scale))
+        if keys is not None and values is not None:
+            keys = ops.tap(f"{name}.keys", _normed(ops, keys, self.key_norm))
+            keys = self._rotate(ops, keys, f"{name}.rotated_keys", shared)
+            values = ops.tap(f"{name}.values", _normed(ops, values, self.value_norm))
+            shared.memories[self.window] = ops.remember(keys, values, self.head_size, self.window)
+
+        heads = ops.attention(
+            queries,
+            shared.memories[self.window],
+            self.scale,
+            name=f"{name}.weights",
+            softcap=self.softcap,
+            sinks=self.sinks,
+        )
+        if gate is not None:
+            heads = ops.mul(heads, ops.activate(gate, "sigmoid"))
+        return self.output(ops, ops.tap(f"{name}.heads", heads))
+
+    def _rotate(self, ops: Ops, x: Value, name: str, shared: Shared) -> Value:
+        if self.rope is None:
+            return x
+        return ops.tap(name, ops.rope(x, shared.by_position(ops, self.rope), self.head_size))
+
+
+def _normed(ops: Ops, x: Value, norm: Norm | None) -> Value:
+    return norm(ops, x) if norm else x

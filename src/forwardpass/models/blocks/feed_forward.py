@@ -1,0 +1,62 @@
+"""The blocks that work on each token alone: one network, or a few chosen from many experts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from forwardpass.backends.ops import Ops, Value
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.models.blocks.basic import Linear, Shared
+
+Gating = Callable[[Ops, Value, Value], Value]  # from the gate's and the up projection's outputs
+
+
+def swiglu(ops: Ops, gate: Value, up: Value) -> Value:
+    return ops.mul(ops.activate(gate, "silu"), up)
+
+
+def geglu(ops: Ops, gate: Value, up: Value) -> Value:
+    return ops.mul(ops.activate(gate, "gelu_tanh"), up)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    kind: ClassVar[str] = "feed_forward"
+
+    gate: Linear | None  # without one, plain GELU
+    up: Linear
+    down: Linear
+    gating: Gating = swiglu
+
+    def hidden(self, ops: Ops, x: Value) -> Value:
+        if self.gate is None:
+            return ops.activate(self.up(ops, x), "gelu_tanh")
+        return self.gating(ops, self.gate(ops, x), self.up(ops, x))
+
+    def __call__(self, ops: Ops, x: Value, name: str, shared: Shared) -> Value:
+        return self.down(ops, ops.tap(f"{name}.hidden", self.hidden(ops, x)))
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts. A router scores them all, and only each token's best few run."""
+
+    kind: ClassVar[str] = "feed_forward"
+
+    router: Linear
+    experts: FeedForward  # its weights are stacks, one matrix per expert
+    used: int
+    renormalize: bool  # whether the chosen experts' weights add up to 1
+    scales: Tensor | None = None  # [experts, 1], on their outputs
+
+    def __call__(self, ops: Ops, x: Value, name: str, shared: Shared) -> Value:
+        return self.mix(ops, x, self.router(ops, x), name)
+
+    def mix(self, ops: Ops, x: Value, scores: Value, name: str) -> Value:
+        scores = ops.tap(f"{name}.expert_scores", scores)  # [rows, experts]
+        choices, weights = ops.choose_experts(scores, self.used, self.renormalize)
+        routed = ops.dispatch(x, ops.tap(f"{name}.experts", choices), scores.width)
+        routed = self.experts.down(ops, self.experts.hidden(ops, routed))
+        if self.scales:
+            routed = ops.mul(routed, self.scales)
+        return ops.combine(routed, ops.tap(f"{name}.expert_weights", weights))

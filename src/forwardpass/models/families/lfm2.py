@@ -1,0 +1,95 @@
+"""LFM2: most layers mix tokens with a short convolution, and only a few with attention."""
+
+from dataclasses import replace
+from functools import partial
+
+from forwardpass.models.blocks.basic import Block
+from forwardpass.models.blocks.recurrent import ShortConvolution
+from forwardpass.models.loading.family import Family
+from forwardpass.models.loading.loader import Loader
+from forwardpass.models.loading.names import STANDARD
+from forwardpass.models.loading.rope import add_rope, load_rope, rope_settings
+from forwardpass.models.loading.settings import Settings
+from forwardpass.models.loading.translation import FULL, Translation, translate_decoder
+from forwardpass.models.model import Model
+
+KV_HEADS = "attention.head_count_kv"  # 0 marks a convolution
+
+
+def build(load: Loader) -> Model:
+    rope = load_rope(load)
+    layers = []
+    for layer in load.layers():
+        attends = layer.settings.count(KV_HEADS, low=0)
+        mixer: Block = layer.attention(rope, norms=True) if attends else _convolution(layer)
+        layers.append(layer.layer(mixer, layer.feed_forward()))
+    # The name misleads: this is the last norm. Later files call it so.
+    final_norm = "output_norm" if load.has("output_norm.weight") else "token_embd_norm"
+    return load.model(layers, final_norm=load.norm(final_norm))
+
+
+def _convolution(layer: Loader) -> ShortConvolution:
+    width = layer.width
+    in_gate, out_gate, signal = layer.linear("shortconv.in_proj", (3 * width, width)).split(
+        width, width, width
+    )
+    return ShortConvolution(
+        in_gate,
+        out_gate,
+        signal,
+        layer.tensor("shortconv.conv.weight", (width, layer.settings.count("shortconv.l_cache"))),
+        layer.optional("shortconv.conv.bias", (width,)),
+        layer.linear("shortconv.out_proj", (width, width)),
+    )
+
+
+def from_lfm2(config: Settings) -> Translation:
+    tied = config.flag(config.first_of(["tie_embedding", "tie_word_embeddings"]), True)
+    renamed = {
+        "intermediate_size": _hidden_size(config),
+        "rms_norm_eps": config.number("norm_eps", 1e-5),
+        "tie_word_embeddings": tied,
+    }
+    to = translate_decoder(replace(config, values={**config.values, **renamed}))
+    add_rope(to, rope_settings(config, base=1e6))
+    attending = list(range(to.layers))
+    if "full_attn_idxs" in config:
+        attending = config.each("full_attn_idxs", partial(Settings.count, low=0))
+    usual = [FULL if i in attending else "conv" for i in range(to.layers)]
+    kinds, heads = to.layer_types([FULL, "conv"], usual), to.metadata[KV_HEADS]
+    to.metadata[KV_HEADS] = [heads if kind == FULL else 0 for kind in kinds]
+    to.metadata["shortconv.l_cache"] = config.count("conv_L_cache", 3)
+    if config.flag("conv_bias", False):
+        to.promised |= {f"shortconv.{part}.bias" for part in ("in_proj", "conv", "out_proj")}
+    return to
+
+
+def _hidden_size(config: Settings) -> int:
+    """Two thirds of the stated size, to make up for the gate's matrix, and then rounded up."""
+    size = config.count(config.first_of(["block_ff_dim", "intermediate_size"]))
+    if not config.flag("block_auto_adjust_ff_dim", True):
+        return size
+    size = 2 * size // 3
+    multiplier = config.over({"block_ffn_dim_multiplier": 1}).optional_number(
+        "block_ffn_dim_multiplier"
+    )
+    if multiplier is None:
+        return size
+    step = config.count("block_multiple_of", 256)
+    return -(-int(size * multiplier) // step) * step
+
+
+_NAMES = {
+    **STANDARD,
+    "token_embd_norm": "embedding_norm",
+    "attn_norm": "operator_norm",
+    "attn_q_norm": "self_attn.q_layernorm",
+    "attn_k_norm": "self_attn.k_layernorm",
+    "attn_output": "self_attn.out_proj",
+    "ffn_norm": "ffn_norm",
+    "ffn_gate": "feed_forward.w1",
+    "ffn_down": "feed_forward.w2",
+    "ffn_up": "feed_forward.w3",
+    **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+}
+FAMILIES = [Family("lfm2", build, {"lfm2": from_lfm2}, _NAMES)]

@@ -1,0 +1,25 @@
+"""What a family's file provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from forwardpass.models.loading.names import STANDARD, Names
+
+if TYPE_CHECKING:
+    from forwardpass.models.loading.loader import Loader
+    from forwardpass.models.loading.settings import Settings
+    from forwardpass.models.loading.translation import Translation
+    from forwardpass.models.model import Model
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # GGUF's general.architecture
+    build: Callable[[Loader], Model]
+    # For each model_type of config.json, its translation to GGUF's settings.
+    model_types: Mapping[str, Callable[[Settings], Translation]]
+    names: Names = field(default_factory=lambda: STANDARD)
+    layers: str = "layers"  # what safetensors calls the list of layers

@@ -1,0 +1,185 @@
+"""A model's tensors and its adapters' updates, by GGUF name, whichever format holds them."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from forwardpass.checkpoint.checkpoint import Checkpoint
+from forwardpass.checkpoint.lora import Adapter, Update
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.errors import ModelError
+from forwardpass.models.loading.family import Family
+from forwardpass.models.loading.names import Locator, Stored, split_layer
+from forwardpass.models.loading.shelf import Shape, Shelf, moved
+from forwardpass.models.loading.translation import Translation
+
+Permutation = Callable[[int], list[int]]  # of that many indexes; made once the shape is checked
+
+
+@dataclass(frozen=True)
+class Order:
+    """The two formats order this tensor differently: `format`'s has to be permuted for use."""
+
+    format: Literal["gguf", "safetensors"]
+    rows: Permutation | None = None
+    columns: Permutation | None = None
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        rows, columns = (self.rows, self.columns) if len(tensor.shape) > 1 else (None, self.rows)
+        if rows:
+            tensor = tensor.rows(rows(tensor.shape[-2]))
+        if columns:
+            chosen = columns(tensor.shape[-1])
+            tensor = moved(tensor, lambda numbers: numbers.take(chosen, axis=-1), tensor.shape)
+        return tensor
+
+    def inverse(self) -> "Order":
+        def back(forth: Permutation | None) -> Permutation | None:
+            return None if forth is None else lambda count: np.argsort(forth(count)).tolist()
+
+        return replace(self, rows=back(self.rows), columns=back(self.columns))
+
+
+def _finder(
+    family: Family, format: str, stored: Collection[str]
+) -> tuple[Callable[[str], Stored | None], str]:
+    """How to find a GGUF name among `stored`, and a pattern for those that are of no use."""
+    if format == "gguf":
+        return Stored, "(?!)"
+    locator = Locator(family.names, family.layers, stored)
+    return locator.find, locator.other_parts
+
+
+class Weights:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        family: Family,
+        translation: Translation | None,
+        adapters: Mapping[str, Adapter],
+    ) -> None:
+        self.in_gguf_form: dict[str, Tensor] = {}  # all that has been taken
+        self._format = checkpoint.format
+        self._translation = translation
+        self._computed = translation.computed if translation else {}
+        self._shelf = Shelf(checkpoint.tensors, checkpoint.name)
+        self._find, other_parts = _finder(family, checkpoint.format, checkpoint.tensors)
+        self._shelf.discard(other_parts)
+        self._adapters = {name: _Updates(adapter, family) for name, adapter in adapters.items()}
+
+    def has(self, name: str) -> bool:
+        """Whether the model has an optional tensor. Of safetensors, the config decides."""
+        if self._translation is None or name == "output.weight":
+            stored = self._find(name)
+            if stored and stored.name in self._shelf.tensors:
+                return True
+        if self._translation is None:
+            return False
+        names = {name, split_layer(name)[1]}
+        return name in self._computed or bool(names & self._translation.promised)
+
+    def stored_shape(self, name: str) -> Shape:
+        return self._shelf.peek(self._stored(name).name).shape
+
+    def take(self, name: str, shape: Shape, order: Order | None = None) -> Tensor:
+        if name in self._computed:
+            tensor = Shelf(self._computed, self._shelf.label).take(name, shape)
+        else:
+            stored = self._stored(name)
+            tensor = stored.read(self._shelf, stored.name, shape)
+        ready = order.apply(tensor) if order and order.format == self._format else tensor
+        if order and self._format != "gguf":
+            tensor = order.inverse().apply(tensor) if order.format == "gguf" else ready
+        self.in_gguf_form[name] = tensor
+        return ready
+
+    def updates(
+        self, name: str, shape: Shape, order: Order | None = None, table: bool = False
+    ) -> dict[str, Update]:
+        """Each adapter's update of a matrix, or of an embedding `table`."""
+        found = {key: each.take(name, shape, order, table) for key, each in self._adapters.items()}
+        return {key: update for key, update in found.items() if update}
+
+    def discard(self, start: str) -> None:
+        """Lets the tensors of a module or a layer go unused."""
+        if stored := self._find(f"{start}.weight"):
+            self._shelf.discard("^" + re.escape(stored.name.removesuffix("weight")))
+        for adapter in self._adapters.values():
+            adapter.discard(f"{start}.weight")
+
+    def check_all_used(self) -> None:
+        self._shelf.check_all_used()
+        for adapter in self._adapters.values():
+            adapter.check_all_used()
+
+    def _stored(self, name: str) -> Stored:
+        stored = self._find(name)
+        assert stored, f"the family's names lack {name}"
+        return stored
+
+
+class _Updates:
+    """One adapter's updates, each handed out only for a matrix that it fits."""
+
+    def __init__(self, adapter: Adapter, family: Family) -> None:
+        self._adapter = adapter
+        if adapter.architecture not in (None, family.architecture):
+            raise self._misfit(f"it is for {adapter.architecture!r}, not {family.architecture!r}")
+        self._find, other_parts = _finder(family, adapter.format, adapter.updates)
+        self._unused = {n: u for n, u in adapter.updates.items() if not re.search(other_parts, n)}
+        if not self._unused:
+            raise self._misfit("it changes nothing in the text model")
+
+    def take(self, name: str, shape: Shape, order: Order | None, table: bool) -> Update | None:
+        stored = self._find(name)
+        if stored is None or stored.name not in self._unused or len(shape) != 2:
+            return None
+        update = self._unused.pop(stored.name)
+        down, up, weight = update.down, update.up, update.weight
+        if weight and weight.shape != shape:
+            raise self._misfit(
+                f"its {stored.name!r} is {list(weight.shape)}, the model's {list(shape)}"
+            )
+        if down and up:
+            rank, (rows, columns) = up.shape[1], shape
+            fitting = [(rows, rank), (columns, rank)] if table else [(rank, columns), (rows, rank)]
+            if [down.shape, up.shape] != fitting:
+                raise self._misfit(
+                    f"its factors of {stored.name!r} are {list(up.shape)} and {list(down.shape)}, "
+                    f"but that matrix is {list(shape)}"
+                )
+        if order is None or order.format != self._adapter.format:
+            return update
+        return Update(
+            down and replace(order, rows=None).apply(down),
+            up and replace(order, columns=None).apply(up),
+            weight and order.apply(weight),
+        )
+
+    def discard(self, name: str) -> None:
+        if stored := self._find(name):
+            self._unused.pop(stored.name, None)
+
+    def check_all_used(self) -> None:
+        if not self._unused:
+            return
+        name = min(self._unused)
+        if "expert" in name:
+            raise ModelError(
+                f"{self._adapter.label} changes {name!r}, but adapters of routed experts are not "
+                "supported; merge the adapter into its base"
+            )
+        update = self._unused[name]
+        shapes = " and ".join(
+            str(list(t.shape)) for t in (update.up, update.down, update.weight) if t
+        )
+        raise self._misfit(f"it has {shapes} for {name!r}, a matrix that the model lacks")
+
+    def _misfit(self, cause: str) -> ModelError:
+        return ModelError(
+            f"The adapter {self._adapter.label} does not fit this model: {cause}; "
+            "use the base model that it was trained on"
+        )

@@ -1,0 +1,84 @@
+"""The forward pass of every family: embed; per layer, mix tokens and think on each; predict."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forwardpass.backends.ops import Ops, Value
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.models.blocks.basic import Block, Embedding, Linear, Norm, Shared
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """Reads the residual stream through a norm, and adds what its block makes of it."""
+
+    norm: Norm
+    block: Block
+    post_norm: Norm | None = None
+
+    def __call__(self, ops: Ops, residual: Value, layer: str, shared: Shared) -> Value:
+        name = f"{layer}.{self.block.kind}"
+        x = ops.tap(f"{name}.input", self.norm(ops, residual))
+        x = self.block(ops, x, name, shared)
+        if self.post_norm:
+            x = self.post_norm(ops, x)
+        return ops.add(residual, ops.tap(f"{name}.output", x))
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Sublayer  # attention, or a recurrent stand-in: the one part that sees other tokens
+    feed_forward: Sublayer
+    extra: Block | None = None  # a third addition to the stream, which does its own norms
+    scale: Tensor | None = None  # [1], on the whole stream
+
+    def __call__(self, ops: Ops, x: Value, name: str, shared: Shared) -> Value:
+        x = ops.tap(f"{name}.mid_residual", self.mixer(ops, x, name, shared))
+        x = self.feed_forward(ops, x, name, shared)
+        if self.extra:
+            part = f"{name}.{self.extra.kind}"
+            x = ops.add(x, ops.tap(f"{part}.output", self.extra(ops, x, part, shared)))
+        if self.scale:
+            x = ops.mul(x, self.scale)
+        return ops.tap(f"{name}.residual", x)
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab_size: int  # rows of the embedding, which may be more than the tokenizer has tokens
+    width: int  # of the residual stream
+    layers: int
+    context: int  # the model's own default
+    max_context: int  # the longest that it was trained for
+
+
+@dataclass(frozen=True)
+class GGUFForm:
+    """The model as a GGUF file holds it, whichever format it came from."""
+
+    architecture: str
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Model:
+    config: Config
+    gguf: GGUFForm
+    embedding: Embedding
+    layers: Sequence[Layer]
+    final_norm: Norm
+    head: Linear
+    softcap: float | None = None  # logits approach it but never pass it
+
+    def forward(self, ops: Ops) -> Value:
+        x = ops.tap("embeddings", self.embedding(ops))  # [rows, width]
+        shared = Shared(x)
+        for i, layer in enumerate(self.layers):
+            x = layer(ops, x, f"layers.{i}", shared)
+        x = ops.tap("final_norm", self.final_norm(ops, ops.output_rows(x)))
+        logits = self.head(ops, x)  # [output rows, vocabulary]
+        if self.softcap:
+            logits = ops.mul(ops.activate(ops.mul(logits, 1 / self.softcap), "tanh"), self.softcap)
+        return ops.tap("logits", logits)

@@ -1,0 +1,86 @@
+"""The families that we run, and how a checkpoint's architecture picks one."""
+
+import re
+from dataclasses import replace
+
+from forwardpass.errors import ModelError
+from forwardpass.models.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    lfm2,
+    llama,
+    phi3,
+    qwen,
+    qwen35,
+)
+from forwardpass.models.loading.family import Family
+from forwardpass.models.loading.settings import Settings
+from forwardpass.models.loading.translation import Translation
+
+FAMILIES = {
+    family.architecture: family
+    for module in (llama, qwen, qwen35, gemma, gemma4, phi3, gpt2, gpt_oss, lfm2)
+    for family in module.FAMILIES
+}
+_MODEL_TYPES = {name: family for family in FAMILIES.values() for name in family.model_types}
+# Multimodal models whose text model runs alone just as it does inside them, and its usual type.
+_WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
+    "lfm2_vl": "lfm2",
+    "llava": "llama",
+    "llava_next": "llama",
+    "mistral3": "mistral",
+    "qwen2_vl": "qwen2_vl_text",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
+}
+_GENERATING_CLASS = re.compile(r"(\w+?)(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
+
+
+def gguf_family(metadata: Settings) -> Family:
+    if metadata.values.get("general.type") == "adapter":
+        raise ModelError(
+            f"{metadata.label} is a LoRA adapter; give its base as the model, and this as `lora`"
+        )
+    return FAMILIES[metadata.choice("general.architecture", sorted(FAMILIES))]
+
+
+def text_model(config: Settings) -> tuple[Family, Translation]:
+    """The family of the text model that config.json describes, and its settings for GGUF."""
+    model_type = _model_type(config)
+    if model_type in _WRAPPERS:
+        inner = config.section("text_config") if "text_config" in config else config
+        if config.flag("tie_word_embeddings", model_type == "mistral3"):
+            inner = replace(inner, values={**inner.values, "tie_word_embeddings": True})
+        config, model_type = inner, _WRAPPERS[model_type]
+        if config.values.get("model_type") not in list(_WRAPPERS):
+            model_type = config.choice("model_type", sorted(_MODEL_TYPES), model_type)
+    family = _MODEL_TYPES[model_type]
+    return family, family.model_types[model_type](config)
+
+
+def _model_type(config: Settings) -> str:
+    """Checks the class too: the same model_type also serves classifiers and embedders."""
+    known = sorted({*_MODEL_TYPES, *_WRAPPERS})
+    by_stem = {name.removesuffix("_text").replace("_", ""): name for name in reversed(known)}
+    classes = config.values.get("architectures")
+    if not classes:
+        return config.choice("model_type", known)
+    name = classes[0] if isinstance(classes, list) else classes
+    match = _GENERATING_CLASS.fullmatch(str(name))
+    stem = match and match[1].lower().replace("_", "")
+    if not stem or stem not in by_stem:
+        raise ModelError(
+            f"{config.label}: the architecture {str(name)[:80]!r} (model_type "
+            f"{str(config.values.get('model_type'))[:80]!r}) is not supported; supported: the "
+            f"causal LMs of {', '.join(sorted(by_stem.values()))}"
+        )
+    return config.choice("model_type", known, by_stem[stem])
