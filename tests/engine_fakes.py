@@ -2,12 +2,12 @@
 
 import random
 import zlib
-from types import SimpleNamespace
 
 import numpy as np
 
 from forwardpass.backends.step import EMPTY_STATE, PAGE_SIZE, Capacity, Pool, StateLayout
 from forwardpass.engine.engine import Engine
+from forwardpass.engine.job import Job
 from forwardpass.engine.opened import OpenModel
 
 VOCAB = 16
@@ -46,7 +46,7 @@ class HashRunner:
         embedded = np.array([[t] for span in spans for t in span.tokens], np.float32)
         hooks.get("embedding", len)(embedded)
         rows = iter(embedded[:, 0].astype(int).tolist())
-        values = [[hash((next(rows), s.adapter)) for _ in s.tokens] for s in spans]
+        values = [[next(rows) + 100 * ord(s.adapter or "-") for _ in s.tokens] for s in spans]
         # As in a real layer, every span writes before any reads.
         for span, written in zip(spans, values, strict=True):
             self._write(span, written)
@@ -128,14 +128,15 @@ class Picker:
         self.reason = "length"
 
 
-def fake_model(kind="dense", *, context=512, pages=64, states=64, rows=300, outputs=64, **more):
+def fake_model(
+    kind="dense", *, context=512, pages=64, states=64, rows=300, outputs=64, limit=1e9, habit=0.85
+):
     layout = LAYOUTS[kind]
     counts = pages if isinstance(pages, tuple) else (pages,) * len(layout.pools)
     capacity = Capacity(context, counts, states, rows, outputs)
-    settings = SimpleNamespace(**{"cache_bytes": 1 << 30, "habit": 0.85, **more})
-    runner = HashRunner(layout, capacity, settings.habit)
+    runner = HashRunner(layout, capacity, habit)
     taps = {"embedding": 1, "logits": VOCAB}
-    return OpenModel(runner, layout, capacity, VOCAB, settings.cache_bytes, taps, ("a", "b"))
+    return OpenModel(runner, layout, capacity, VOCAB, limit, taps, ("a", "b"))
 
 
 def fake_engine(kind="dense", *, prefix_cache=True, speculator=None, **sizes):
@@ -144,6 +145,12 @@ def fake_engine(kind="dense", *, prefix_cache=True, speculator=None, **sizes):
 
 def some_tokens(count, seed=0, vocab=VOCAB):
     return random.Random(seed).choices(range(vocab), k=count)
+
+
+def answer(engine, prompt, count, seed=0, **settings):
+    picker = Picker(count, seed)
+    engine.wait(engine.submit(Job(prompt, [picker], **settings)))
+    return picker
 
 
 def step(engine):

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -26,17 +26,40 @@ class Order:
     scored: bool
     hooked: bool
 
-    def job(self):
-        self.scores = []
+    def job(self, history, oracle):
+        self.scores, pickers = [], [Picker(*choice) for choice in self.choices]
+        self.right_scores, rights = alone(self, oracle)
+        for picker, right in zip(pickers, rights, strict=True):
+            picker.right = right
         return Job(
             self.prompt,
-            [Picker(*choice) for choice in self.choices],
+            pickers,
             self.adapter,
             self.overflow,
             self.checkpoint,
             (lambda _, logits: self.scores.append(logits.tobytes())) if self.scored else None,
             {"embedding": nudge} if self.hooked else {},
+            lambda job: history.extend(self.prompt + each.tokens for each in job.generations),
         )
+
+
+class Cheat(NgramGuesser):
+    """Drafts the right answer, of any length and with a mistake now and then."""
+
+    def __init__(self, rng):
+        super().__init__()
+        self.rng = rng
+
+    def guess(self, sequence, limit, price):
+        tokens = [
+            token
+            for picker in sequence.generations[:1]
+            for token in [*picker.right.tokens[len(picker.tokens) :], 0, 0]
+        ]
+        return [
+            (token if self.rng.random() < 0.85 else 1, 1.0)
+            for token in tokens[: self.rng.randint(0, limit)]
+        ]
 
 
 def nudge(value, positions):
@@ -45,14 +68,14 @@ def nudge(value, positions):
 
 def random_order(rng, history, context, vocab, adapters):
     """Its prompt often starts like an earlier prompt or answer."""
-    start = max(rng.choices(history, k=2), key=len)
+    start = rng.choice([[], *history[-3:]])
     start = start[: rng.choice([len(start), len(start), rng.randint(0, len(start))])]
     phrase = rng.choices(range(vocab), k=rng.choice([3, 11, context]))
-    prompt = start + (phrase * context)[: rng.choice([0, 1, 5, 40, context // 2])]
+    prompt = start + (phrase * context)[: rng.choice([0, 1, 5, 20, 55, context // 2])]
     overflow, scored = rng.choice(["error", "error", "shift"]), rng.random() < 0.15
     prompt = (prompt if overflow == "shift" and not scored else prompt[:context]) or [1]
     choices = [
-        (rng.choice([0, 1, 6, 20, 70]), rng.randrange(50), rng.choice([0, 0, 0.2]))
+        (rng.choice([0, 1, 6, 20, 20, 70, 130]), rng.randrange(50), rng.choice([0, 0, 0.2]))
         for _ in range(rng.choice([0, 1, 1, 1, 1, 2, 3]))
     ]
     checkpoint = rng.choice([None, rng.randint(0, len(prompt))])
@@ -93,29 +116,25 @@ def alone(order, model):
 
 def run_crowd(engine, oracle, rng, count, adapters=(None,)):
     """Random arrivals and cancellations. Returns the engine's figures."""
-    history, submitted, pace = [[]], [], rng.choice([0.05, 0.3, 0.8])
+    history, submitted, pace = [[]], [], rng.choice([0.03, 0.3, 0.8])
     vocab = engine.model.vocab_size
     while len(submitted) < count or not all(job.done for _, job in submitted):
         while len(submitted) < count and rng.random() < pace:
             order = random_order(rng, history, engine.context, vocab, adapters)
-            submitted.append((order, engine.submit(order.job())))
+            submitted.append((order, engine.submit(order.job(history, oracle))))
             history.append(order.prompt)
-        if submitted and rng.random() < 0.03:
+        if submitted and rng.random() < 0.01:
             engine.cancel(rng.choice(submitted)[1])
         step(engine)
         assert engine.failure is None, engine.failure.__cause__
-        if submitted:
-            order, job = rng.choice(submitted)
-            history += [order.prompt + picker.tokens for picker in job.generations[:1] if job.done]
     assert_idle(engine)
 
     for order, job in submitted:
         assert job.error is None
-        scores, expected = alone(replace(order), oracle)
-        got = b"".join(order.scores)
+        got, scores = b"".join(order.scores), order.right_scores
         assert got == (scores[: len(got)] if job.cancelled else scores)
-        for picker, right in zip(job.generations, expected, strict=True):
-            count = len(picker.tokens) if job.cancelled else None
+        for picker in job.generations:
+            right, count = picker.right, len(picker.tokens) if job.cancelled else None
             assert picker.tokens == right.tokens[:count]
             assert picker.calls == right.calls[:count]
             assert job.cancelled or picker.reason == right.reason
@@ -124,22 +143,22 @@ def run_crowd(engine, oracle, rng, count, adapters=(None,)):
 
 def fake_crowd(kind, seed):
     rng = random.Random(f"{kind} {seed}")
-    context = rng.choice([40, 64, 130, 200])
+    context = rng.choice([40, 64, 150, 250])
     rows = rng.choice([1, 7, 64, 300, 300])
-    roomy = rng.choice([0, 0, 2, 30])
+    roomy = rng.choice([0, 1, 3, 30])
     pages = tuple(
         -(-min(context, (pool.window or context) + rows + PAGE_SIZE) // PAGE_SIZE) + 1 + roomy
         for pool in LAYOUTS[kind].pools
     )
     sizes = {"context": context, "pages": pages, "rows": rows, "states": 3 + 2 * roomy}
-    outputs, limit = rng.choice([1, 5, 64]), rng.choice([0, 500, 1 << 30])
-    model = fake_model(kind, **sizes, outputs=outputs, cache_bytes=limit)
+    outputs, limit = rng.choice([1, 5, 64]), rng.choice([500, 1e9, 1e9])
+    model = fake_model(kind, **sizes, outputs=outputs, limit=limit)
     helper = ModelGuesser(fake_model(rng.choice(list(LAYOUTS)), context=context), VOCAB)
-    guesser = rng.choice([None, NgramGuesser(), NgramGuesser(), helper])
+    guesser = rng.choice([None, NgramGuesser(), Cheat(rng), Cheat(rng), helper])
     speculator = guesser and Speculator(guesser, context, insist=True)
     engine = Engine(model, prefix_cache=rng.random() < 0.8, speculator=speculator)
     oracle = fake_model(kind, context=context)
-    return run_crowd(engine, oracle, rng, 8, adapters=(None, None, None, "a", "b"))
+    return run_crowd(engine, oracle, rng, 8, adapters=rng.choice([[None], [None, "a", "b"]]))
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)

@@ -9,6 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 from forwardpass.engine.drafting.speculator import Speculator
 from forwardpass.engine.interrupts import uninterrupted
@@ -27,8 +28,9 @@ class Engine:
     ) -> None:
         self.model = model
         self.context = model.capacity.context
-        self.failure: EngineError | None = None  # why it takes no more jobs: broken or closed
+        self.failure: EngineError | None = None  # if it is closed, or its last step failed
         self._stepper = Stepper(model, prefix_cache, speculator)
+        self._closing: EngineError | None = None  # why it takes no more jobs
         self._closed = False
         self._make_locks()
         _engines.add(self)
@@ -36,9 +38,9 @@ class Engine:
     def submit(self, job: Job) -> Job:
         """Queues the job. It makes progress only while some job is waited for."""
         self.model.check(job)
-        with self._changed:
-            if self.failure:
-                raise EngineError(str(self.failure))
+        with self._lock:
+            if self._closing:
+                raise EngineError(str(self._closing))
             self._stepper.arrivals.append(job)
         return job
 
@@ -52,6 +54,7 @@ class Engine:
         try:
             self._drive(lambda: job.done or (until is not None and until()))
         except BaseException:
+            self._end_turn()  # in case that is the very thing that was interrupted
             self.cancel(job)
             raise
         if job.done and job.error:
@@ -59,7 +62,7 @@ class Engine:
 
     def run_in_background(self, job: Job) -> None:
         """Has a thread wait for the job, for a caller that can't block."""
-        with self._changed:
+        with self._lock:
             self._unattended.add(job)
             if self._thread is None:
                 self._thread = threading.Thread(
@@ -79,17 +82,17 @@ class Engine:
 
     def close(self) -> None:
         """Fails the unfinished jobs, after the step under way, and frees the model."""
-        with self._changed:
-            self.failure = self.failure or EngineError("The model is closed; load it again.")
+        with self._lock:
+            self._closing = self._closing or EngineError("The model is closed; load it again.")
         if self._driver != threading.get_ident():  # or else this thread will tidy up in a moment
-            self._drive(lambda: self._closed)
+            self._drive(lambda: self._closed and not self._driver)
 
     def _drive(self, ready: Callable[[], object]) -> None:
         while not ready():
             if not uninterrupted(self._step):
-                with self._changed:
-                    if self._turn.locked() and not ready():
-                        self._changed.wait()
+                with self._lock:
+                    if self._driver and not ready():
+                        self._turn_ended.wait()
 
     def _step(self) -> bool:
         """Whether it was this thread's turn."""
@@ -99,64 +102,70 @@ class Engine:
 
     def _tidy(self) -> bool:
         """Sees to what other threads asked for while the turn was taken."""
-        while self._stepper.cancellations or (self.failure and not self._closed):
+        while self._stepper.cancellations or (self._closing and not self._closed):
             if not self._take_turn(step=False):
                 return False
         return True
 
     def _take_turn(self, step: bool) -> bool:
-        stepper = self._stepper
-        if not self._turn.acquire(blocking=False):
-            return False
-        try:
+        with self._lock:
+            if self._driver:
+                return False
             self._driver = threading.get_ident()
-            if self.failure:
-                self._shut_down(self.failure)
-            else:
-                stepper.take_mail()
-                if step:
-                    stepper.step()
+        try:
+            self._work(step)
         except Exception as error:
-            with self._changed:
-                self.failure = EngineError(f"The engine failed ({error!r}); load the model again.")
+            self.failure = EngineError(f"The engine failed in a step: {error!r}")
             self.failure.__cause__ = error
+            self._stepper.abandon(self.failure)
         except BaseException:  # a second Ctrl-C, or another signal's handler
-            stepper.abandon(EngineError("The engine was interrupted; send the request again."))
+            self._stepper.abandon(EngineError("The engine was interrupted; try again."))
             raise
         finally:
-            self._driver = None
-            self._turn.release()
-            with self._changed:
-                self._changed.notify_all()
+            self._end_turn()
         return True
 
-    def _shut_down(self, reason: EngineError) -> None:
-        self._stepper.abandon(reason)
+    def _end_turn(self) -> None:
+        with self._lock:
+            if self._driver == threading.get_ident():
+                self._driver = None
+                self._turn_ended.notify_all()
+
+    def _work(self, step: bool) -> None:
+        stepper = self._stepper
+        if not self._closing:
+            stepper.take_mail()
+            if step and stepper.step():
+                self.failure = None
+            return
+        self.failure = self._closing
+        stepper.abandon(self._closing)
         if not self._closed:
             self._closed = True
-            self._stepper.close()
+            stepper.close()
 
     def _attend(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._unattended = {job for job in self._unattended if not job.done}
                 if not self._unattended:
                     self._thread = None
                     return
                 job = next(iter(self._unattended))
-            self._drive(lambda job=job: job.done)  # type: ignore[misc]
+            self._drive(partial(getattr, job, "done"))
 
     def _make_locks(self) -> None:
-        self._turn = threading.Lock()  # held for a step
-        self._driver: int | None = None  # the thread that holds it
-        self._changed = threading.Condition()
+        # Never held for long. Reentrant, as the garbage collector may cancel a job at any time.
+        self._lock = threading.RLock()
+        self._turn_ended = threading.Condition(self._lock)
+        self._driver: int | None = None  # the thread whose turn it is to use the stepper
         self._unattended: set[Job] = set()
         self._thread: threading.Thread | None = None
 
     def _after_fork(self) -> None:
         """The child has only the thread that forked, and the jobs are the parent's."""
-        if self._turn.locked():
-            self.failure = EngineError("The process forked during a step; load the model again.")
+        if self._driver:
+            self._closing = EngineError("The process forked during a step; load the model again.")
             self._closed = True  # the runner is in no state to be touched
         self._make_locks()
         for job in [*self._stepper.jobs, *self._stepper.arrivals]:

@@ -19,6 +19,7 @@ def uninterrupted(action: Callable[[], bool]) -> bool:
         nonlocal held
         held = not held
         if not held:
+            signal.signal(signal.SIGINT, handler)
             handler(number, frame)
 
     signal.signal(signal.SIGINT, hold)

@@ -39,13 +39,14 @@ class Stepper:
         self._scheduler = self._new_scheduler()
         self._short_chunk = MIN_CHUNK_ROWS
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Whether there was anything to run."""
         scheduler, speculator = self._scheduler, self._speculator
         answering = any(sequence.job.prefilled_at for sequence in scheduler.running)
         chunk = self._short_chunk if answering and len(self.jobs) > 1 else CHUNK_ROWS
         step = scheduler.plan(chunk, speculator.propose if speculator else None)
         if not step:
-            return
+            return False
         spans = [span for _, span in step]
         job = step[0][0].job
         hooks = {tap: _bind(hook, job, spans[0]) for tap, hook in job.hooks.items()}
@@ -65,6 +66,7 @@ class Stepper:
             self._short_chunk = min(max(MIN_CHUNK_ROWS, fitting), CHUNK_ROWS)
         if speculator:
             speculator.observe_step(len(step), rows, seconds)
+        return True
 
     def take_mail(self) -> None:
         """Queues the jobs that have arrived, and ends those that were cancelled."""
