@@ -1,4 +1,4 @@
-"""Grouped-query attention: each token gathers the values of the tokens whose keys match its query."""
+"""Grouped-query attention: a token gathers the values of those whose keys match its query."""
 
 from dataclasses import dataclass
 from typing import ClassVar
