@@ -42,14 +42,15 @@ class LLM:
         lora: Adapters | None = None,  # a path or (path, scale), or a dict of those by name
         chat_template: str | None = None,  # Jinja, in place of the model's
     ) -> None:
-        adapters = loading.named_adapters(lora)
+        adapters = loading.open_adapters(lora)
         checkpoint = loading.open_model(model, "model")
         vocabulary = load_vocabulary(checkpoint)
         chat_format = ChatFormat(vocabulary, chat_template)
         defaults = loading.default_sampling(checkpoint)
         weights = loading.weights_of(checkpoint, quant, threads)
+        loaded = load_model(weights, context=context, adapters=adapters)
         engine = start_engine(
-            load_model(weights, context=context, adapters=adapters),
+            loaded,
             context=context,
             kv=kv,
             threads=threads,
@@ -60,6 +61,7 @@ class LLM:
         )
         self._service = service = Service(
             checkpoint.name,
+            loaded,
             engine,
             vocabulary,
             chat_format,

@@ -1,24 +1,26 @@
 """From the arguments of `LLM` to a running engine."""
 
-import math
+import os
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
 from forwardpass.checkpoint.checkpoint import Checkpoint
+from forwardpass.checkpoint.lora import Adapter, open_adapter
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.convert.cache import hint_at_quant, quantized
 from forwardpass.engine.sampling.settings import FALLBACKS, Sampling
 from forwardpass.errors import ModelError, RequestError
-from forwardpass.models.load import Model, load_model
+from forwardpass.models.load import load_model
+from forwardpass.models.model import Model
 from forwardpass.text.load import load_vocabulary
 from forwardpass.text.recommended import recommended_sampling
 from forwardpass.text.vocabulary import Vocabulary
 
 Source = str | PathLike[str]
-Adapter = Source | tuple[Source, float]  # with its scale
-Adapters = Adapter | Mapping[str, Adapter]
+Scaled = Source | tuple[Source, float]  # an adapter, perhaps with its scale
+Adapters = Scaled | Mapping[str, Scaled]
 
 
 def open_model(source: Source, field: str) -> Checkpoint:
@@ -41,22 +43,22 @@ def default_sampling(checkpoint: Checkpoint) -> Sampling:
         raise ModelError(f"{checkpoint.name} recommends an invalid setting: {error}") from None
 
 
-def named_adapters(lora: Adapters | None) -> dict[str, tuple[Source, float]]:
-    """A lone adapter is named after its file or folder."""
-    if isinstance(lora, Mapping):
-        return {str(name): _with_scale(adapter) for name, adapter in lora.items()}
+def open_adapters(lora: Adapters | None) -> dict[str, Adapter]:
+    """By name. A lone adapter is named after its file or folder."""
     if lora is None:
         return {}
+    if isinstance(lora, Mapping):
+        return {str(name): open_adapter(*_with_scale(each)) for name, each in lora.items()}
     source, scale = _with_scale(lora)
-    return {Path(source).resolve().name.removesuffix(".gguf"): (source, scale)}
+    return {Path(os.path.abspath(source)).name.removesuffix(".gguf"): open_adapter(source, scale)}
 
 
-def _with_scale(adapter: Adapter) -> tuple[Source, float]:
+def _with_scale(adapter: Scaled) -> tuple[Source, float]:
     match adapter:
         case str() | PathLike():
             return adapter, 1.0
-        case (str() | PathLike() as source, int() | float() as scale) if math.isfinite(scale):
-            return source, float(scale)
+        case (str() | PathLike() as source, scale):
+            return source, scale
     raise RequestError("lora must be a path, (path, scale), or a dict of those by name", "lora")
 
 

@@ -59,13 +59,13 @@ _REQUEST_KEYWORDS = {
     *("n", "lora", "overflow"),
     *("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables", "date"),
 }
+KEYWORDS = frozenset(_SAMPLING_KEYWORDS | _REQUEST_KEYWORDS)
 
 
 def from_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], **input: Any) -> Request:
     """Sorts the library's keywords into the request and its sampling, which they override."""
-    known = _SAMPLING_KEYWORDS | _REQUEST_KEYWORDS
-    for name in keywords.keys() - known:
-        close = difflib.get_close_matches(name, known, n=1)
+    for name in keywords.keys() - KEYWORDS:
+        close = difflib.get_close_matches(name, KEYWORDS, n=1)
         hint = f"did you mean {close[0]}?" if close else "see the fields of Sampling"
         raise RequestError(f"there is no option {name}: {hint}", name)
     if not isinstance(sampling, Sampling | None):

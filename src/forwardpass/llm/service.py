@@ -27,6 +27,7 @@ from forwardpass.llm.request import Request
 from forwardpass.llm.results import Completion, Delta
 from forwardpass.llm.running import Running
 from forwardpass.llm.stream import Mailbox, Stream
+from forwardpass.models.model import Model
 from forwardpass.text.chat import ChatFormat, Prompt
 from forwardpass.text.reply import ReplyReader
 from forwardpass.text.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ class Service:
     def __init__(
         self,
         name: str,
+        model: Model,
         engine: Engine,
         vocabulary: Vocabulary,
         chat_format: ChatFormat,
@@ -51,6 +53,7 @@ class Service:
         default_adapter: str | None = None,
     ) -> None:
         self.name = name
+        self.model = model
         self.engine = engine
         self.context = engine.context
         self.vocabulary = vocabulary
