@@ -1,0 +1,44 @@
+"""From a float checkpoint to a GGUF file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from forwardpass.checkpoint.checkpoint import Checkpoint
+from forwardpass.convert.mix import Mix, choose_types
+from forwardpass.convert.writer import write_gguf
+from forwardpass.errors import RequestError
+from forwardpass.models.load import load_model
+from forwardpass.quant.types import FLOAT_TYPES
+from forwardpass.text.to_gguf import tokenizer_metadata
+
+# What describes the source file, and not the model.
+_NOT_COPIED = ("split.", "quantize.", "general.alignment")
+
+
+def export(
+    checkpoint: Checkpoint, mix: Mix, path: Path, threads: int, *, tokenizer: bool = True
+) -> None:
+    """With its `tokenizer`, the file stands alone, and llama.cpp can run it."""
+    stored = {tensor.type for tensor in checkpoint.tensors.values()}
+    model = load_model(checkpoint, context=None)  # refuses what we could not run afterwards
+    if checkpoint.format == "gguf":
+        if quantized := stored - {*FLOAT_TYPES, "MXFP4"}:
+            raise RequestError(
+                f"{checkpoint.name} is already quantized ({', '.join(sorted(quantized))}), and "
+                "rounding twice costs quality; use it as it is, or start from its BF16 version",
+                "quant",
+            )
+        metadata, tensors = _copied(checkpoint.metadata), checkpoint.tensors
+    else:
+        metadata, tensors = dict(model.gguf.metadata), model.gguf.tensors
+        metadata["general.architecture"] = model.gguf.architecture
+        metadata["general.name"] = checkpoint.name.rpartition("/")[2]
+        if tokenizer:
+            metadata |= tokenizer_metadata(checkpoint, model.config.vocab_size)
+    metadata |= {"general.file_type": mix.file_type, "general.quantization_version": 2}
+    write_gguf(path, metadata, tensors, choose_types(mix, metadata, tensors), threads)
+
+
+def _copied(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if not key.startswith(_NOT_COPIED)}
