@@ -44,7 +44,7 @@ class HashRunner:
         self.during_step()
         hooks = hooks or {}
         embedded = np.array([[t] for span in spans for t in span.tokens], np.float32)
-        hooks.get("embedding", len)(embedded)
+        hooks.get("embeddings", len)(embedded)
         rows = iter(embedded[:, 0].astype(int).tolist())
         values = [[next(rows) + 100 * ord(s.adapter or "-") for _ in s.tokens] for s in spans]
         # As in a real layer, every span writes before any reads.
@@ -135,7 +135,7 @@ def fake_model(
     counts = pages if isinstance(pages, tuple) else (pages,) * len(layout.pools)
     capacity = Capacity(context, counts, states, rows, outputs)
     runner = HashRunner(layout, capacity, habit)
-    taps = {"embedding": 1, "logits": VOCAB}
+    taps = {"embeddings": 1, "logits": VOCAB}
     return OpenModel(runner, layout, capacity, VOCAB, limit, taps, ("a", "b"))
 
 

@@ -167,12 +167,16 @@ def test_a_dropped_engine_is_freed_at_once():
 
 SCRIPT = """
 import os, sys, threading
-import tiny_engine
+import tiny
 from engine_fakes import Picker, answer
+from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.engine.job import Job
+from forwardpass.engine.start import start_engine
 from forwardpass.errors import EngineError
+from forwardpass.models.load import load_model
 
-first, second = (tiny_engine.start(sys.argv[1], threads=2, context=128) for _ in range(2))
+model = load_model(open_checkpoint(tiny.write(sys.argv[1])))
+first, second = (start_engine(model, threads=2, context=128) for _ in range(2))
 expected = answer(first, [1, 2, 3], 8).calls
 assert answer(second, [1, 2, 3], 8).calls == expected
 
@@ -183,7 +187,7 @@ assert os.waitpid(child, 0)[1] == 0
 assert answer(first, [1, 2, 3], 8).calls == expected
 
 inside, forked = threading.Event(), threading.Event()
-hooks = {next(iter(second.model.taps)): lambda *_: (inside.set(), forked.wait())}
+hooks = {"embeddings": lambda *_: (inside.set(), forked.wait())}
 second.run_in_background(second.submit(Job([1], [Picker(1)], hooks=hooks)))
 inside.wait()
 if (child := os.fork()) == 0:

@@ -6,14 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import tiny
 from engine_fakes import LAYOUTS, VOCAB, Picker, assert_idle, fake_model, step
 
-from forwardpass.backends.step import PAGE_SIZE, Span
+from forwardpass.backends.graph import survey
+from forwardpass.backends.open import open_runner
+from forwardpass.backends.step import PAGE_SIZE, Capacity, Span
+from forwardpass.checkpoint.open import open_checkpoint
+from forwardpass.convert.cache import quantized
 from forwardpass.engine.drafting.draft_model import ModelGuesser
 from forwardpass.engine.drafting.ngram import NgramGuesser
 from forwardpass.engine.drafting.speculator import Speculator
 from forwardpass.engine.engine import Engine
 from forwardpass.engine.job import Job
+from forwardpass.engine.opened import OpenModel
+from forwardpass.models.load import load_model
 
 
 @dataclass
@@ -38,7 +45,7 @@ class Order:
             self.overflow,
             self.checkpoint,
             (lambda _, logits: self.scores.append(logits.tobytes())) if self.scored else None,
-            {"embedding": nudge} if self.hooked else {},
+            {"embeddings": nudge} if self.hooked else {},
             lambda job: history.extend(self.prompt + each.tokens for each in job.generations),
         )
 
@@ -93,7 +100,7 @@ def alone(order, model):
             tables = [list(range(position // PAGE_SIZE + 1))] * len(model.layout.pools)
             states = [min(position, 1), 1] if model.layout.state_bytes else []
             span = Span([tokens[position]], position, 1, tables, states, order.adapter)
-            hooks = {"embedding": lambda value, p=position: nudge(value, np.array([p]))}
+            hooks = {"embeddings": lambda value, p=position: nudge(value, np.array([p]))}
             rows.append(runner.run([span], hooks if order.hooked else None)[0].copy())
         return rows
 
@@ -169,3 +176,42 @@ def test_a_crowd_on_a_runner_that_hashes_what_it_reads(kind):
     assert totals["cached_tokens"] > 500
     assert 0 < totals["accepted_tokens"] < totals["drafted_tokens"]
     assert totals["preemptions"] > 0
+
+
+def real_model(model, kv, threads, *, pages, rows, states):
+    found = survey(model.forward, kv)
+    capacity = Capacity(150, (pages,) * len(found.layout.pools), states, rows, outputs=32)
+    runner = open_runner("cpu", model.forward, capacity, kv=kv, threads=threads)
+    return OpenModel(runner, found.layout, capacity, found.vocab_size, 1 << 30, found.taps)
+
+
+@pytest.mark.parametrize(
+    ("family", "quant", "kv", "threads"),
+    [
+        ("llama", None, "f32", 2),
+        ("llama", "q4_0", "q8_0", 3),
+        ("qwen3", "q8_0", "f16", 1),
+        ("mistral", None, "q8_0", 2),  # a sliding window
+        ("gemma4", "q8_0", "f16", 2),  # both kinds of layer, and layers that share their keys
+        ("qwen3-moe", "q4_0", "f16", 3),
+        ("gpt-oss", None, "f32", 1),  # experts and a window
+        ("qwen35", "q8_0", "f16", 2),  # a gated delta net
+        ("lfm2", None, "q8_0", 3),  # short convolutions
+    ],
+)
+def test_a_crowd_on_the_cpu_back_end(family, quant, kv, threads, tmp_path, monkeypatch):
+    checkpoint = open_checkpoint(tiny.path(family))
+    if quant:
+        with monkeypatch.context() as patch:
+            patch.setenv("FORWARDPASS_CACHE", str(tmp_path))
+            checkpoint = quantized(checkpoint, quant, threads=1)
+    model, rng = load_model(checkpoint), random.Random(f"{family} {kv}")
+    oracle = real_model(model, kv, 1, pages=3, rows=1, states=2)
+    totals = Counter()
+    for pages, rows in [(4, rng.choice([5, 23])), (30, 150)]:
+        crowded = real_model(model, kv, threads, pages=pages, rows=rows, states=pages)
+        engine = Engine(crowded, speculator=Speculator(Cheat(rng), 150, insist=True))
+        totals.update(vars(run_crowd(engine, oracle, rng, 10)))
+        engine.close()
+    oracle.runner.close()
+    assert totals["cached_tokens"] and totals["accepted_tokens"]

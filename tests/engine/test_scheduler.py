@@ -132,7 +132,7 @@ def test_hooks_see_only_their_own_rows_and_leave_no_trace():
     neighbour, hooked = Picker(30), Picker(4)
     job = engine.submit(Job(prompt[::-1], [neighbour]))
     outputs = []
-    hooks = {"embedding": overwrite, "logits": lambda _, positions: outputs.extend(positions)}
+    hooks = {"embeddings": overwrite, "logits": lambda _, positions: outputs.extend(positions)}
     engine.wait(engine.submit(Job(prompt, [hooked], hooks=hooks)))
     assert seen == list(enumerate(prompt + hooked.tokens[:-1]))
     assert outputs == [19, 20, 21, 22]
@@ -160,7 +160,7 @@ def poison(value, positions):
     [
         ({"generations": [Broken(9), Picker(9), Broken(9)]}, ZeroDivisionError),
         ({"on_prompt_logits": fail}, ZeroDivisionError),
-        ({"hooks": {"embedding": fail}}, ZeroDivisionError),
+        ({"hooks": {"embeddings": fail}}, ZeroDivisionError),
         ({"hooks": {"logits": poison}, "on_prompt_logits": print}, EngineError),
     ],
 )

@@ -35,6 +35,14 @@ class Engine:
         self._make_locks()
         _engines.add(self)
 
+    def _make_locks(self) -> None:
+        # Never held for long. Reentrant, as the garbage collector may cancel a job at any time.
+        self._lock = threading.RLock()
+        self._turn_ended = threading.Condition(self._lock)
+        self._driver: int | None = None  # the thread whose turn it is to use the stepper
+        self._unattended: set[Job] = set()
+        self._thread: threading.Thread | None = None
+
     def submit(self, job: Job) -> Job:
         """Queues the job. It makes progress only while some job is waited for."""
         self.model.check(job)
@@ -153,14 +161,6 @@ class Engine:
                     return
                 job = next(iter(self._unattended))
             self._drive(partial(getattr, job, "done"))
-
-    def _make_locks(self) -> None:
-        # Never held for long. Reentrant, as the garbage collector may cancel a job at any time.
-        self._lock = threading.RLock()
-        self._turn_ended = threading.Condition(self._lock)
-        self._driver: int | None = None  # the thread whose turn it is to use the stepper
-        self._unattended: set[Job] = set()
-        self._thread: threading.Thread | None = None
 
     def _after_fork(self) -> None:
         """The child has only the thread that forked, and the jobs are the parent's."""

@@ -1,6 +1,7 @@
 """Makes Ctrl-C wait for the end of a step, which may be carrying other threads' requests."""
 
-import signal
+# The `signal` module wraps this one in enum conversions that take 15 µs a step.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable
 from types import FrameType

@@ -1,10 +1,9 @@
 """Builds an engine from a loaded model and the user's settings."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Literal, get_args
+from dataclasses import replace
+from typing import Literal, get_args
 
 from forwardpass.backends.graph import survey
 from forwardpass.backends.open import open_runner
@@ -17,9 +16,7 @@ from forwardpass.engine.engine import Engine
 from forwardpass.engine.opened import OpenModel
 from forwardpass.errors import RequestError
 from forwardpass.host import available_memory
-
-if TYPE_CHECKING:
-    from forwardpass.models.load import Model
+from forwardpass.models.model import Model
 
 
 def start_engine(
@@ -40,7 +37,7 @@ def start_engine(
     if kv not in get_args(KVType):
         raise RequestError(f"Unknown kv {kv!r}; use one of {', '.join(get_args(KVType))}.", "kv")
 
-    models = [model] if draft is None or isinstance(draft, str) else [model, draft]
+    models = [model, draft] if isinstance(draft, Model) else [model]
     surveys = [survey(each.forward, kv) for each in models]
     capacities = plan_memory(
         surveys,
@@ -48,6 +45,10 @@ def start_engine(
         may_shrink=context is None,
         available=available_memory(),
     )
+    if isinstance(draft, Model):  # it stops guessing where its own context ends
+        shorter = min(capacities[1].context, draft.config.max_context)
+        capacities[1] = replace(capacities[1], context=shorter)
+
     opened = []
     with ExitStack() as on_failure:
         for each, found, capacity in zip(models, surveys, capacities, strict=True):

@@ -99,8 +99,10 @@ class ModelGuesser:
         return logits if past.length == len(tokens) else None
 
     def _read(self, past: Past, tokens: list[int]) -> Floats | None:
-        """The logits after `tokens`, or None if there is no memory for them."""
+        """The logits after `tokens`, or None if there is no room for them."""
         end = past.length + len(tokens)
+        if end > self._model.capacity.context:
+            return None
         states = self._memory.reserve(past, end, (), self._cache.evict)
         if states is None:
             return None

@@ -1,0 +1,48 @@
+"""The process's resident memory over 2,000 requests, and over an answer ten windows long."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import psutil
+
+from forwardpass.backends.step import PAGE_SIZE
+from forwardpass.bench.figures import Figure
+from forwardpass.bench.serving import random_prompt
+from forwardpass.llm.facade import LLM, service_of
+
+REQUESTS, REPORTS = 2000, 4
+WINDOWS = 10
+
+
+def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
+    """Memory doesn't vary from run to run, so there is only one."""
+    with LLM(**settings) as llm:
+        yield from over_windows(llm)
+        yield from over_requests(llm, REQUESTS)
+
+
+def over_requests(llm: LLM, requests: int) -> Iterator[Figure]:
+    for done in range(requests // REPORTS, requests + 1, requests // REPORTS):
+        for _ in range(requests // REPORTS // 4):
+            llm.generate_batch([random_prompt(llm, 8) for _ in range(4)], max_tokens=2)
+        yield _resident(f"after {done} requests")
+
+
+def over_windows(llm: LLM) -> Iterator[Figure]:
+    """Only for a model with sliding windows. Its full-attention layers, if any, do grow."""
+    pools = service_of(llm).engine.model.layout.pools
+    window = max((pool.window or 0 for pool in pools), default=0)
+    if not window:
+        return
+    growth = sum(pool.page_bytes for pool in pools if not pool.window) / PAGE_SIZE * window
+    yield Figure("full-attention layers take, per window", "MiB", [growth / 2**20])
+    with llm.stream_generate(random_prompt(llm, 1), ignore_eos=True) as stream:
+        made = 0
+        for windows in (2, WINDOWS):
+            while made < windows * window and (delta := next(stream, None)):
+                made += len(delta.token_ids)
+            yield _resident(f"after {made / window:.0f} windows of {window}")
+
+
+def _resident(when: str) -> Figure:
+    return Figure(f"memory {when}", "MiB", [psutil.Process().memory_info().rss / 2**20])

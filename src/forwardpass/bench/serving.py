@@ -1,0 +1,75 @@
+"""Many requests and long conversations: decoding together, and a warm start against a cold one."""
+
+import random
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from forwardpass.bench.figures import Figure
+from forwardpass.errors import ContextError
+from forwardpass.llm.facade import LLM, service_of
+
+SEQUENCES = 8
+TOKENS = 64
+SHORT, LONG = 128, 2048
+HISTORY, TURN = 2000, 24
+
+
+def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
+    with LLM(**settings | {"draft": None, "prefix_cache": False}) as llm:
+        yield from together(llm, SHORT, runs, windows=1)
+        # Reading these prompts takes minutes, so one reading serves all the runs.
+        yield from together(llm, LONG, 1, windows=runs)
+    with LLM(**settings | {"draft": None, "prefix_cache": True}) as llm:
+        yield from next_turn(llm, runs)
+
+
+def together(llm: LLM, length: int, runs: int, windows: int) -> Iterator[Figure]:
+    alone: list[float] = []
+    summed: list[float] = []
+    for _ in range(runs):
+        alone += _decode_rates(llm, 1, length, windows)
+        summed += _decode_rates(llm, SEQUENCES, length, windows)
+    yield Figure(f"decode after {length}, 1 sequence", "tokens/s", alone)
+    yield Figure(f"decode after {length}, {SEQUENCES} sequences", "tokens/s", summed)
+    yield Figure("  together ÷ alone", "×", [b / a for a, b in zip(alone, summed, strict=True)])
+
+
+def next_turn(llm: LLM, runs: int) -> Iterator[Figure]:
+    cold, warm = [], []
+    for _ in range(runs):
+        history = random_prompt(llm, HISTORY)
+        first = llm.generate(history, max_tokens=4, temperature=0, ignore_eos=True)
+        second = llm.generate(history + first.token_ids + random_prompt(llm, TURN), max_tokens=1)
+        cold.append(first.timings.time_to_first_token)
+        warm.append(second.timings.time_to_first_token)
+    yield Figure(f"first token after {HISTORY} tokens, cold", "s", cold)
+    yield Figure(f"first token of a next turn of {TURN}", "s", warm)
+    yield Figure("  cold ÷ warm", "×", [a / b for a, b in zip(cold, warm, strict=True)])
+
+
+def random_prompt(llm: LLM, length: int) -> list[int]:
+    return random.choices(range(service_of(llm).vocabulary.size), k=length)
+
+
+def _decode_rates(llm: LLM, sequences: int, length: int, windows: int) -> list[float]:
+    """Tokens per second over all the streams, for each next TOKENS, once all have begun."""
+    engine, rates = service_of(llm).engine, []
+    with ExitStack() as stack:
+        streams = [
+            stack.enter_context(llm.stream_generate(prompt, temperature=0, ignore_eos=True))
+            for prompt in (random_prompt(llm, length) for _ in range(sequences))
+        ]
+        for stream in streams:
+            next(stream)
+        for _ in range(windows):
+            before, start = engine.stats().generated_tokens, time.perf_counter()
+            while (made := engine.stats().generated_tokens - before) < sequences * TOKENS:
+                if next(streams[-1]).completion or engine.stats().running < sequences:
+                    raise ContextError(
+                        f"{sequences} answers to prompts of {length} tokens don't fit in the "
+                        "context or in memory; raise --context or lower --runs"
+                    )
+            rates.append(made / (time.perf_counter() - start))
+    return rates
