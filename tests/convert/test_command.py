@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -39,7 +38,7 @@ def test_nothing_is_replaced_unasked(tmp_path, capsys):
 @pytest.fixture
 def old(tmp_path):
     """An output from before, which a failed run must leave as the folder's only file."""
-    path = Path(tmp_path, "m.gguf")
+    path = tmp_path / "m.gguf"
     path.write_text("old")
     yield path
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"

@@ -34,7 +34,11 @@ def test_every_family_survives_the_trip(family, tmp_path):
     exact = exported(tiny.path(family), "bf16", tmp_path / "bf16.gguf")
     assert passes.errors(passes.logits(exact, IDS), expected).max() < 1e-4
     rounded = exported(exact, "q8_0", tmp_path / "q8_0.gguf")
-    assert 0 < np.median(passes.errors(passes.logits(rounded, IDS), expected)) < 0.05
+    before, after = open_checkpoint(exact).tensors, open_checkpoint(rounded).tensors
+    for name, tensor in before.items():
+        assert passes.errors(after[name].floats().ravel(), tensor.floats().ravel()) < 0.007
+    # Random recurrent layers and routers make much of a small change.
+    assert 0 < np.median(passes.errors(passes.logits(rounded, IDS), expected)) < 0.15
 
 
 @pytest.mark.parametrize("name", ["llama3-rope", "mixtral", "gemma4", "qwen35-moe", "lfm2"])
@@ -55,7 +59,7 @@ def test_more_bits_give_larger_files_and_smaller_errors(tmp_path):
     ]
     errors = [passes.errors(passes.logits(path, IDS), expected).mean() for path in paths]
     sizes = [path.stat().st_size for path in paths]
-    assert errors == sorted(errors) and errors[-1] < 0.2
+    assert errors == sorted(errors) and errors[0] < 0.02
     assert sizes == sorted(sizes, reverse=True)
 
 

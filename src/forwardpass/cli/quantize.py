@@ -23,12 +23,12 @@ from forwardpass.errors import RequestError
     "-o",
     "--output",
     default=".",
-    type=click.Path(path_type=Path),
+    metavar="PATH",
     help="The file to write, or a folder for NAME-TYPE.gguf.",
 )
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")
 @click.option("-t", "--threads", type=POSITIVE, help="By default, one for each physical core.")
-def quantize(model: str, quant: str, output: Path, force: bool, threads: int | None) -> None:
+def quantize(model: str, quant: str, output: str, force: bool, threads: int | None) -> None:
     """Write a float model as a quantized GGUF file.
 
     The file holds the tokenizer and the chat template too, and llama.cpp can run it.
@@ -41,16 +41,17 @@ def quantize(model: str, quant: str, output: Path, force: bool, threads: int | N
 
     mix = find_mix(quant)
     checkpoint = open_checkpoint(model)
-    if output.is_dir():
+    path = Path(output)
+    if path.is_dir() or output.endswith("/"):
         name = re.sub(r"(?i)[-.](BF16|FP?16|FP?32)$|:.*", "", checkpoint.name).rpartition("/")[2]
-        output /= f"{name}-{mix.name.upper()}.gguf"
-    if output.exists():
-        if not output.is_file() or any(map(output.samefile, checkpoint.files)):
-            raise RequestError(f"{output} is the source, or not a file; choose another --output")
+        path /= f"{name}-{mix.name.upper()}.gguf"
+    if path.exists():
+        if not path.is_file() or any(map(path.samefile, checkpoint.files)):
+            raise RequestError(f"{path} is the source, or not a file; choose another --output")
         if not force:
-            raise RequestError(f"{output} exists; add --force to replace it")
+            raise RequestError(f"{path} exists; add --force to replace it")
     start = time.perf_counter()
-    export(checkpoint, mix, output, threads or default_threads())
-    size, seconds = output.stat().st_size, time.perf_counter() - start
-    terminal.aside(f"Wrote {size / 1e6:,.0f} MB of {mix.name} in {seconds:.1f} s")
-    terminal.write(f"{output}\n")
+    export(checkpoint, mix, path, threads or default_threads())
+    size, seconds = path.stat().st_size, time.perf_counter() - start
+    terminal.aside(f"Wrote {size / 1e6:,.1f} MB of {mix.name} in {seconds:.1f} s")
+    terminal.write(f"{path}\n")

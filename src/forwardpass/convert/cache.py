@@ -69,9 +69,7 @@ def _make(checkpoint: Checkpoint, mix: Mix, path: Path, threads: int) -> Checkpo
         export(checkpoint, mix, path, threads, tokenizer=False)
         return open_checkpoint(path)
     except CannotWrite:
-        log.warning(
-            "Cannot write to %s: using a temporary file (set FORWARDPASS_CACHE)", path.parent
-        )
+        log.warning("That folder is full or read-only; set FORWARDPASS_CACHE to keep the result")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         export(checkpoint, mix, Path(folder, path.name), threads, tokenizer=False)
         return open_checkpoint(Path(folder, path.name))  # the mapping outlives the file's name

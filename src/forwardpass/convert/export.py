@@ -20,9 +20,9 @@ def export(
     checkpoint: Checkpoint, mix: Mix, path: Path, threads: int, *, tokenizer: bool = True
 ) -> None:
     """With its `tokenizer`, the file stands alone, and llama.cpp can run it."""
-    stored = {tensor.type for tensor in checkpoint.tensors.values()}
-    model = load_model(checkpoint, context=None)  # refuses what we could not run afterwards
+    model = load_model(checkpoint)  # refuses what we could not run afterwards
     if checkpoint.format == "gguf":
+        stored = {tensor.type for tensor in checkpoint.tensors.values()}
         if quantized := stored - {*FLOAT_TYPES, "MXFP4"}:
             raise RequestError(
                 f"{checkpoint.name} is already quantized ({', '.join(sorted(quantized))}), and "

@@ -45,7 +45,9 @@ def choose_types(
     mix: Mix, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> dict[str, str]:
     """By the tensors' GGUF names."""
-    wanted = {"output.weight" if "output.weight" in tensors else "token_embd.weight": mix.head}
+    tied = "output.weight" not in tensors
+    heads = ["token_embd.weight", "per_layer_token_embd.weight"] if tied else ["output.weight"]
+    wanted = dict.fromkeys(heads, mix.head)
     if mix.main not in FLOAT_TYPES:
         wanted |= _upgrades(mix, metadata, tensors)
     return {name: _type_of(name, t, wanted.get(name, mix.main)) for name, t in tensors.items()}
@@ -86,6 +88,8 @@ def _is_sensitive(index: int, count: int) -> bool:
 def _type_of(name: str, tensor: Tensor, wanted: str) -> str:
     if tensor.type not in FLOAT_TYPES:
         return tensor.type  # gpt-oss's experts were trained as MXFP4
+    if name == "per_layer_model_proj.weight":  # Gemma 4's, which feeds every layer
+        return tensor.type
     is_matrix = name.endswith(".weight") and tensor.size > tensor.shape[-1]
     if not is_matrix or _KEPT_EXACT.search(name):
         return "F32"

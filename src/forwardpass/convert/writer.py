@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import struct
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -84,7 +85,9 @@ def _write_header(
 ) -> None:
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     for key, value in metadata.items():
-        if key != "general.architecture" and value != []:  # the package writes no empty arrays
+        if key.endswith("precompiled_charsmap"):
+            writer.add_precompiled_charsmap(bytes(byte & 0xFF for byte in value))
+        elif key != "general.architecture" and value != []:  # the package writes no empty arrays
             writer.add_key_value(key, value, _value_type(key, value))
     for name, tensor in tensors.items():
         stored_type = gguf.GGMLQuantizationType[types[name]]
@@ -93,6 +96,8 @@ def _write_header(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    except (ValueError, OverflowError, struct.error) as error:
+        raise ModelError(f"GGUF cannot hold this model's settings ({error}); check them") from error
     finally:
         writer.close()
 
