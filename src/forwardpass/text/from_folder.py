@@ -1,11 +1,11 @@
 """The vocabulary in a Hugging Face folder. It tokenizes as transformers does."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from forwardpass.checkpoint.file import read_json
 from forwardpass.errors import ModelError
 from forwardpass.text.added import AddedToken, AddedTokens
 from forwardpass.text.pipeline import pipeline_encoder, steps
@@ -22,13 +22,7 @@ def tokenizer_file(folder: Path) -> Path | None:
 
 def read_settings(file: Path) -> dict[str, Any]:
     """The object in a JSON file, or an empty one if there is no such file."""
-    try:
-        settings = json.loads(file.read_bytes()) if file.is_file() else {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"cannot read {file} ({error}); download it again") from None
-    if not isinstance(settings, dict):
-        raise ModelError(f"{file} holds no JSON object; download it again")
-    return settings
+    return read_json(file) if file.is_file() else {}
 
 
 def folder_vocabulary(file: Path) -> Vocabulary:

@@ -1,0 +1,97 @@
+"""Writes grammars in llguidance's dialect of Lark. Each method returns an expression."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from forwardpass.text.added import AddedToken
+from forwardpass.text.vocabulary import Vocabulary
+
+ANY_TEXT = "/(?s:.*)/"
+SPACE = r"/[ \n]{1,4}/?"  # bounded, or a model that likes line breaks would never get past it
+
+# JSON on one line, with or without a space after each comma and colon.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Lark:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._added = vocabulary.added
+        self._definitions: list[str] = []
+        self._names = 0
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._definitions])
+
+    def name(self, kind: str = "rule") -> str:
+        self._names += 1
+        return f"{kind}_{self._names}"
+
+    def rule(self, body: str, name: str | None = None, options: str = "") -> str:
+        name = name or self.name()
+        self._definitions.append(f"{name}{options}: {body}")
+        return name
+
+    def terminal(self, body: str) -> str:
+        return self.rule(body, self.name("TEXT"))
+
+    def one_of(self, choices: Iterable[str]) -> str:
+        return self.rule(" | ".join(choices))
+
+    def repeated(self, item: str, separator: str, repeats: bool) -> str:
+        return f"{item} ({separator} {item})*" if repeats else item
+
+    def markup(self, text: str) -> str:
+        """`text`, with its control tokens as such."""
+        parts = self._parts(text)
+        return " ".join(quoted(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_LAYOUT})}")
+
+    def text_without(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Text that matches the terminal `text` and does not hold `marker`."""
+        return self.terminal(f"({text}) & ~({ANY_TEXT} {quoted(marker.strip())} {ANY_TEXT})")
+
+    def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Such text, then `marker`."""
+        body = self.text_without(marker, text)
+        if isinstance(self._parts(marker)[0], int):
+            return f"{body} {self.markup(marker)}"
+        # The lexer never goes back, so a marker of plain text must be part of the same lexeme.
+        return self.rule(f"{body} {quoted(marker)}", options="[lazy]")
+
+    def text_not_starting(self, openers: Sequence[str]) -> str:
+        starts = " | ".join(map(quoted, openers))
+        return self.terminal(
+            rf"{ANY_TEXT} & ~(/\s*/ ({starts}) {ANY_TEXT})" if openers else ANY_TEXT
+        )
+
+    def members(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
+        """The (member, required) pairs in order, with a separator between those that are there."""
+        first = later = '""'  # the members from here on, if none or some came before
+        for member, required in reversed(members):
+            first = self.rule(f"{member} {later}" + ("" if required else f" | {first}"))
+            later = self.rule(f"({separator} {member}){'' if required else '?'} {later}")
+        return first
+
+    def _parts(self, text: str) -> list[str | int]:
+        """Plain text, and the ids of control tokens."""
+        parts: list[str | int] = []
+        for part in self._added.split(text):
+            if isinstance(part, AddedToken) and part.control:
+                parts.append(part.id)
+            else:
+                before = str(parts.pop()) if parts and isinstance(parts[-1], str) else ""
+                parts.append(before + (part if isinstance(part, str) else part.text))
+        return parts
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def pattern(regex: str) -> str:
+    escaped = re.sub(r"\\.|/|\n", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), regex)
+    return f"/{escaped}/"

@@ -1,0 +1,199 @@
+"""A Jinja environment for templates from strangers: no Python objects, little time and memory.
+
+Jinja's own sandbox only keeps attributes out of reach. Here every value that a template makes is
+weighed, every loop looks at the clock, and the few operations that can make a huge value in one
+go are checked before they run.
+"""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from jinja2 import Template, Undefined, nodes, pass_context
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+MAX_SOURCE = 100_000  # characters; real templates stay under 30,000
+_MAX_BYTES = 200_000_000  # of all values together
+_MAX_WIDTH = 1000  # of padding and indents
+
+# Their cost is about the size of their subject times the size of an argument.
+_MULTIPLYING = {
+    *("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "wordwrap", "urlize"),
+    *("batch", "slice", "round", "to_bytes", "join", "replace", "translate", "fromkeys", "sum"),
+    *("strip", "lstrip", "rstrip", "trim", "format", "format_map", "%"),
+}
+_WIDE_FORMAT = re.compile(r"%(\(.*?\))?[-+ #0-9.]{0,20}(\*|\d{4})|:[^{}]{0,20}(\{|\d{4})")
+
+
+class _Budget:
+    """What one rendering may still spend. A long conversation gets more."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self.deadline, self.largest = float("inf"), sys.maxsize
+        size = self.weigh(variables)
+        # Thread time, so that a busy machine does not fail a sound template.
+        self.deadline = time.thread_time() + 1 + size / 100_000
+        self.largest = 1_000_000 + 10 * size
+        self.left = _MAX_BYTES + 50 * size
+        self.steps = 0
+
+    def check_clock(self) -> None:
+        if time.thread_time() > self.deadline:
+            raise SecurityError("it takes too long")
+
+    def weigh(self, value: Any) -> int:
+        """Bytes, with a shared item counted each time, as it would be printed."""
+        size, pending = 0, [value]
+        while pending and size <= self.largest:
+            item = pending.pop()
+            size += sys.getsizeof(item)
+            if isinstance(item, dict):
+                pending += [*item, *item.values()]
+            elif isinstance(item, list | tuple | range | _DICT_VIEWS):
+                pending += item
+        return size
+
+    def charge(self, value: Any) -> None:
+        size = sys.getsizeof(value) if isinstance(value, str) else self.weigh(value)
+        self.left -= size
+        self.allow(size if self.left >= 0 else sys.maxsize)
+        self.steps += 1 + size // 1000
+        if self.steps >= 100:  # reading the clock is a system call
+            self.steps = 0
+            self.check_clock()
+
+    def allow(self, size: int) -> None:
+        if size > self.largest:
+            raise SecurityError("it takes too much memory")
+
+
+_DICT_VIEWS = type({}.items()) | type({}.values()) | type({}.keys())
+_budget: ContextVar[_Budget] = ContextVar("budget")
+
+
+@pass_context  # which also keeps Jinja from working values out while it compiles
+def _charged(_: Context, value: Any) -> Any:
+    _budget.get().charge(value)
+    return value
+
+
+@pass_context
+def _charged_items(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _budget.get().charge("")
+        yield item
+
+
+def _check_product(name: str, subject: Any, arguments: Iterable[Any]) -> None:
+    budget = _budget.get()
+    if name in ("format", "format_map", "%") and _WIDE_FORMAT.search(str(subject)):
+        raise SecurityError("it pads too widely")
+    for argument in arguments:
+        if isinstance(argument, int) and abs(argument) > _MAX_WIDTH and name[0] not in "f%":
+            raise SecurityError(f"it calls {name} with {argument}")
+        factor = abs(argument) if isinstance(argument, int) else budget.weigh(argument)
+        if min(factor, budget.largest) * budget.weigh(subject) > budget.left:
+            raise SecurityError("it takes too much memory")
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    skipped = int(hasattr(function, "jinja_pass_arg"))  # a context comes before the subject
+
+    @wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        if name in _MULTIPLYING:
+            args = tuple(map(_listed, args))
+            _check_product(name, args[skipped], [*args[skipped + 1 :], *kwargs.values()])
+        _budget.get().charge(result := function(*args, **kwargs))
+        return result
+
+    return metered
+
+
+class _Meter(NodeTransformer):
+    """Rewrites a template so that what it builds, prints and loops over is charged."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("_charged_items", node.iter)
+        elif isinstance(node, nodes.Output | nodes.Concat):
+            node.nodes = [_through("_charged", child) for child in node.nodes]
+        builds = isinstance(node, nodes.Concat | nodes.List | nodes.Dict)
+        builds |= isinstance(node, nodes.Tuple) and node.ctx == "load"
+        builds |= isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+        return _through("_charged", node) if builds else node
+
+
+def _through(name: str, node: Any) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # what it holds is not weighed, so it must not be printed
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("+", "*", "**", "%"))
+
+    def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
+        super().__init__(optimized=False, **options)
+        self.filters = {name: _metered(name, f) for name, f in {**self.filters, **filters}.items()}
+        self.filters |= {"_charged": _charged, "_charged_items": _charged_items}
+        self.globals["namespace"] = _Namespace
+        del self.globals["lipsum"], self.filters["striptags"]  # unbounded, and of no use in a chat
+
+    def load(self, source: str) -> Template:
+        if len(source) > MAX_SOURCE:
+            raise SecurityError(f"it is longer than {MAX_SOURCE:,} characters")
+        return self.from_string(_Meter().visit(self.parse(source)).set_environment(self))
+
+    def run(self, template: Template, variables: Mapping[str, Any]) -> str:
+        before = _budget.set(budget := _Budget(variables))
+        try:
+            budget.charge(text := template.render(variables))
+            return text
+        finally:
+            _budget.reset(before)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
+        if (name := getattr(method, "__name__", None)) in _MULTIPLYING:
+            args = tuple(map(_listed, args))
+            given = [value for key, value in kwargs.items() if not key.startswith("_")]
+            subject = args[0] if name == "fromkeys" else getattr(method, "__self__", None)
+            _check_product(name, subject, [*args, *given])
+        _budget.get().charge(result := super().call(context, function, *args, **kwargs))
+        return result
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        budget = _budget.get()
+        if isinstance(left, int) and isinstance(right, int):
+            if left.bit_length() * (right if operator == "**" else 1) + right.bit_length() > 10_000:
+                raise SecurityError("it computes a huge number")
+        elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
+            count, items = (left, right) if isinstance(left, int) else (right, left)
+            if isinstance(items, str | bytes | list | tuple):
+                budget.allow(count * len(items))
+        elif operator == "%":
+            _check_product(operator, left, [right])
+        budget.charge(result := super().call_binop(context, operator, left, right))
+        return result
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        if attribute.startswith("_"):  # Jinja would print nothing and go on
+            raise SecurityError(f"it reaches for {attribute}")
+        return super().unsafe_undefined(obj, attribute)
