@@ -160,7 +160,6 @@ class Recorder:
         strength: Value,
         *,
         key_heads: int,
-        tiled: bool,
     ) -> Value:
         heads = decay.width
         _require(key_heads > 0 and heads % key_heads == 0, f"{heads} and {key_heads} delta heads")
@@ -169,7 +168,7 @@ class Recorder:
         state = keys.width // key_heads * values.width
         inputs = [queries, keys, values, decay, strength]
         return self._per_token(
-            "gated_delta", inputs, values.width, key_heads=key_heads, tiled=tiled, state=state
+            "gated_delta", inputs, values.width, key_heads=key_heads, state=state
         )
 
     def choose_experts(self, scores: Value, count: int, renormalize: bool) -> tuple[Value, Value]:

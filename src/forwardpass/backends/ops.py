@@ -103,13 +103,12 @@ class Ops(Protocol):
         strength: Value,
         *,
         key_heads: int,
-        tiled: bool,
     ) -> Value:
         """The gated delta rule. `decay` and `strength` have one column per value head.
 
         Per head, with its state S [key size, value size]:
         S *= decay; S += outer(k, strength * (v - k @ S)); the result is q @ S.
-        Value head h uses key head h % key_heads if `tiled`; else consecutive ones share one.
+        Value head h uses key head h % key_heads.
         """
 
     def choose_experts(self, scores: Value, count: int, renormalize: bool) -> tuple[Value, Value]:

@@ -58,14 +58,12 @@ def to_assembly(source: str, isa: Isa) -> str:
     return str(machine.emit_assembly(_optimized(source, machine)))
 
 
-_engines: list[Any] = []  # each owns a kernel's memory, for the life of the process
-
-
 def load_object(code: bytes, symbol: str) -> int:
     """Returns the function's address."""
     machine = _target_machine(supported_isas()[0])
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    _engines.append(engine)
-    return int(engine.get_function_address(symbol))
+    address = int(engine.get_function_address(symbol))
+    engine.detach()  # never unloaded: a thread may still be running it while Python exits
+    return address

@@ -45,10 +45,10 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[V
     """As `range`, counting upward in 64 bits."""
     if stop is None:
         start, stop = 0, start
-    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-        if 0 < stop - start <= step:
-            yield as_value(start)
-            return
+    length = stop - start if isinstance(start, int) and isinstance(stop, int) else 0
+    if isinstance(step, int) and 0 < length <= step:
+        yield as_value(start)
+        return
     counter, end = Variable(as_value(start).to(I64)), as_value(stop).to(I64)
     for _ in loop_while(lambda: counter.value < end):
         yield counter.value

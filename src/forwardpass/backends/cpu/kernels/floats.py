@@ -1,0 +1,91 @@
+"""F32, F16 and BF16 weights times activations. Each lane sums its row from left to right."""
+
+from itertools import product
+
+from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, panel_rows
+from forwardpass.backends.cpu.kernels.matmul import MANY_ROWS, STRIP_BYTES, prefetch_ahead
+from forwardpass.backends.cpu.kernels.tile import Matrix, Tile, in_groups
+from forwardpass.jit.control import Variable, loop
+from forwardpass.jit.instructions import dot_bfloat_pairs
+from forwardpass.jit.kernel import BytePointer, Int, kernel
+from forwardpass.jit.maths import fma, from_half, maximum, minimum
+from forwardpass.jit.memory import Pointer
+from forwardpass.jit.tracing import target
+from forwardpass.jit.types import F32, U16, U32
+from forwardpass.jit.values import Value, constant, select
+from forwardpass.quant.types import TYPES
+
+
+class FloatPanel:
+    """A panel holds its rows' first column, then their second, and so on.
+
+    A BF16 lane holds two numbers: two columns of one row where the CPU multiplies such pairs,
+    else one column of a row from each vector.
+    """
+
+    def __init__(self, weights: Pointer, first_row: Value, width: Value, type: str) -> None:
+        self.type, size = type, TYPES[type].block_bytes
+        self.in_pairs = type == "BF16" and target().has_bf16_dot
+        self.column_bytes = size * panel_rows(target())
+        self.start = weights + first_row * width * size
+
+    def pairs(self, column: Value) -> list[Value]:
+        lanes, place = target().lanes, self.start + column * self.column_bytes
+        return [place.view(U32).load(v * lanes, lanes) for v in range(PANEL_VECTORS)]
+
+    def column(self, column: Value) -> list[Value]:
+        """Both vectors, as F32."""
+        lanes, place = target().lanes, self.start + column * self.column_bytes
+        if self.type == "F32":
+            return [place.view(F32).load(v * lanes, lanes) for v in range(PANEL_VECTORS)]
+        if self.type == "F16":
+            return [from_half(place.view(U16).load(v * lanes, lanes)) for v in range(PANEL_VECTORS)]
+        if self.in_pairs:
+            shift = (column & 1).to(U32) * 16
+            return [(pair >> shift << 16).view(F32) for pair in self.pairs(column & ~1)]
+        both = place.view(U32).load(0, lanes)
+        return [(both << 16).view(F32), (both & 0xFFFF0000).view(F32)]
+
+
+def _multiply_tile(panel: FloatPanel, width: Value, x: list[Pointer], out: list[Pointer]) -> None:
+    lanes, vectors = target().lanes, range(PANEL_VECTORS)
+    totals = {cell: Variable(constant(0, F32, lanes)) for cell in product(range(len(x)), vectors)}
+    step = 1 if panel.type == "F32" else 2  # a cache line or more of weights
+    for first in loop(0, width, step):
+        prefetch_ahead(panel.start + first * panel.column_bytes, step * panel.column_bytes)
+        if panel.in_pairs:
+            weights = panel.pairs(first)
+            for (t, v), total in totals.items():
+                pair = (x[t].view(U16) + first).view(U32)[0].splat(lanes)
+                total.value = dot_bfloat_pairs(total.value, weights[v], pair)
+            continue
+        for column in (first + i for i in range(step)):
+            weights = panel.column(column)
+            for (t, v), total in totals.items():
+                total.value = fma(weights[v], x[t][column], total.value)
+    for (t, v), total in totals.items():
+        out[t][v * lanes] = total.value
+
+
+@kernel
+def matmul_floats(
+    tile: Tile,
+    out: Matrix,
+    x: Matrix,
+    weights: BytePointer,
+    expert_bytes: Int,
+    width: Int,
+    *,
+    type: str,
+) -> None:
+    rows = panel_rows(target())
+    sizes = (6, 4, 2, 1) if target().registers == 16 else (12, 8, 4, 2, 1)
+    weights += tile.part * expert_bytes
+    panels = (width * 0 + STRIP_BYTES // rows) // (width * TYPES[type].block_bytes)
+    strip = select(tile.end_row - tile.first_row >= MANY_ROWS, maximum(panels, 1), 1) * rows
+    for first in loop(tile.first_column, tile.end_column, strip):
+        for row, count in in_groups(tile.first_row, tile.end_row, sizes):
+            for column in loop(first, minimum(first + strip, tile.end_column), rows):
+                inputs = [x.row(row + t) for t in range(count)]
+                results = [out.row(row + t) + column for t in range(count)]
+                _multiply_tile(FloatPanel(weights, column, width, type), width, inputs, results)

@@ -1,0 +1,76 @@
+"""Rounds activations to the form that a weight type multiplies: int8 blocks, or bfloat16."""
+
+from forwardpass.backends.cpu.kernels.layout import InputLayout
+from forwardpass.backends.cpu.kernels.tile import Matrix, Tile
+from forwardpass.jit.control import Variable, loop
+from forwardpass.jit.kernel import kernel
+from forwardpass.jit.maths import max_lanes, maximum, round_to_int, to_bfloat
+from forwardpass.jit.memory import Pointer
+from forwardpass.jit.tracing import target
+from forwardpass.jit.types import F32, I8, I16, I32, U8, U16
+from forwardpass.jit.values import Value, constant, select
+
+
+def _add_across(x: Value, distances: list[int]) -> Value:
+    """Adds to each lane the lane whose number differs by each of these bits, in turn."""
+    for distance in distances:
+        x = x + x.shuffle([lane ^ distance for lane in range(x.lanes or 1)])
+    return x
+
+
+def _distances(span: int, paired: bool) -> list[int]:
+    """Those that sum a span, or each of its halves: lanes 2 apart are in different halves."""
+    return [d for d in (16, 8, 4, 2, 1) if d < span and not (paired and d == 2)]
+
+
+def _sums(x: Value, span: int, paired: bool) -> Value:
+    firsts = range(0, x.lanes or 1, span)
+    lanes = [first + half for first in firsts for half in ((0, 2) if paired else (0,))]
+    return _add_across(x, _distances(span, paired)).shuffle(lanes)
+
+
+def _reach(x: Value, layout: InputLayout) -> Value:
+    """Per lane, a size that must map to at most 127. Limits leave room for rounding up."""
+    reach = abs(x)
+    if layout.span_limit:
+        totals = _add_across(reach, _distances(layout.span, paired=True))
+        reach = maximum(totals * (127 / (layout.span_limit - layout.span / 4)), reach)
+    if layout.pair_limit:
+        reach = maximum(abs(_add_across(x, [1])) * (127 / (layout.pair_limit - 1)), reach)
+    return reach
+
+
+def _quantize_block(x: Pointer, block: Pointer, layout: InputLayout) -> None:
+    chunk = min(32, layout.block)
+    # Sizes are compared as integers: then NaN is the largest, and spoils the scale as it should.
+    largest = Variable(constant(0, I32, chunk))
+    for first in loop(0, layout.block, chunk):
+        largest.value = maximum(_reach(x.load(first, chunk), layout).view(I32), largest.value)
+    size = max_lanes(largest.value).view(F32)
+    scale, inverse = size * (1 / 127), select(size > 1e-30, 127.0 / size, 0.0)
+    (block + layout.scale_at).view(F32)[0] = scale
+    for first in loop(0, layout.block, chunk):
+        codes = round_to_int(x.load(first, chunk) * inverse)
+        block.view(I8)[first] = codes.to(I8)
+        if layout.bias:
+            starts = _sums(codes, layout.span, layout.paired) * -layout.bias
+            place = block + layout.starts_at + first // layout.span * 4
+            place.view(I16 if layout.paired else I32)[0] = starts.to(I16 if layout.paired else I32)
+        if layout.sum_run:
+            sums = _sums(codes, layout.sum_run, paired=False).to(F32) * scale
+            (block + layout.sums_at).view(F32)[first // layout.sum_run] = sums
+
+
+@kernel
+def quantize_inputs(tile: Tile, out: Matrix, x: Matrix, *, layout: InputLayout) -> None:
+    for row in tile.rows():
+        for column in loop(tile.first_column, tile.end_column, layout.block):
+            block = out.row(row).view(U8) + column // layout.block * layout.block_bytes
+            _quantize_block(x.row(row) + column, block, layout)
+
+
+@kernel
+def round_inputs_to_bfloat(tile: Tile, out: Matrix, x: Matrix) -> None:
+    for row in tile.rows():
+        for column in tile.vectors():
+            out.row(row).view(U16)[column] = to_bfloat(x.row(row).load(column, target().lanes))

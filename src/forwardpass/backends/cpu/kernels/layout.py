@@ -1,0 +1,125 @@
+"""How quantized weights and their int8 inputs lie in memory.
+
+Output rows go across the lanes. A panel is two vectors' worth of rows, stored block after block,
+and a 32-bit lane holds codes of four consecutive weights (a quad) of one row. One instruction then
+multiplies a quad of inputs, broadcast, with many rows, and no sum ever crosses lanes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from forwardpass.jit.isa import Isa
+from forwardpass.quant.formats import Format
+
+PANEL_VECTORS = 2
+_INT16_MAX = 32767
+
+
+def panel_rows(isa: Isa) -> int:
+    return PANEL_VECTORS * isa.lanes
+
+
+@dataclass(frozen=True)
+class InputLayout:
+    """A block of int8 inputs: codes, a scale, a start per span, and a sum per run if needed."""
+
+    block: int
+    span: int  # inputs whose products are summed in one go
+    bias: int  # the weights' operands are their levels plus this; starts are -bias · Σ inputs
+    paired: bool  # a start is two 16-bit halves: for the first and the last two of each quad
+    sum_run: int  # 0, or the length of the runs whose sums the weights' offsets multiply
+    # Where 16-bit sums could overflow, the scale keeps these within bounds (0: no need):
+    pair_limit: int  # |a + b| of neighbours
+    span_limit: int  # Σ|a| of the inputs that meet in one half
+
+    @property
+    def scale_at(self) -> int:
+        return self.block
+
+    @property
+    def starts_at(self) -> int:
+        return self.block + 4
+
+    @property
+    def sums_at(self) -> int:
+        return self.starts_at + (4 * self.block // self.span if self.bias else 0)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.sums_at + (4 * self.block // self.sum_run if self.sum_run else 0)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Offsets within a panel's block are in bytes per row: multiply by `rows`."""
+
+    format: Format
+    isa: Isa
+
+    @property
+    def rows(self) -> int:
+        return panel_rows(self.isa)
+
+    @property
+    def chunk(self) -> int:
+        """Weights whose codes are packed together, and that a kernel unrolls."""
+        return min(32, self.format.block)
+
+    @property
+    def planes(self) -> list[int]:
+        """Codes are cut into bit fields that fill bytes exactly: 6 bits are 4 and 2."""
+        return [width for width in (8, 4, 2, 1) if self.format.bits & width]
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk * self.format.bits // 8
+
+    @property
+    def scale_at(self) -> int:
+        return self.format.block * self.format.bits // 8
+
+    @property
+    def offset_at(self) -> int:
+        return self.scale_at + (2 if self.format.scale_type == "half" else 1)
+
+    @property
+    def multipliers_at(self) -> int:
+        return self.offset_at + 2 * self.format.has_offset
+
+    @property
+    def offset_multipliers_at(self) -> int:
+        shared = self.format.runs == 1 or self.format.small_multipliers
+        return self.multipliers_at + (0 if shared else self.format.runs)
+
+    @property
+    def block_bytes(self) -> int:
+        last = self.offset_multipliers_at if self.format.has_offset else self.multipliers_at
+        return last + (self.format.runs if self.format.runs > 1 else 0)
+
+    @property
+    def wide_block_bytes(self) -> int:
+        """Unpacked: a byte per weight, then 32 bits for the scale and each multiplier and offset."""
+        runs = self.format.runs
+        return self.format.block + 4 * (1 + runs * (runs > 1) + runs * self.format.has_offset)
+
+    @property
+    def bias(self) -> int:
+        """What is added to levels to make them operands: x86 wants those unsigned."""
+        already_bytes = self.format.bits == 8 or self.format.table
+        return 0 if self.isa.byte_dot == "signed" and already_bytes else -min(self.format.levels)
+
+    @cached_property
+    def inputs(self) -> InputLayout:
+        format, span = self.format, min(self.format.run, self.chunk)
+        sum_run = format.run if format.has_offset else 0
+        if self.isa.byte_dot != "pairs":
+            return InputLayout(format.block, span, self.bias, False, sum_run, 0, 0)
+        # AVX2 sums in 16 bits. Additions wrap, so only a span's true total has to fit; the
+        # multiplication saturates, so each pair of products has to fit too.
+        span_limit = _INT16_MAX // max(map(abs, format.levels))
+        pair_limit = _INT16_MAX // (max(format.levels) + self.bias)
+        if span_limit < 127 * span // 2:
+            span = int(__import__("os").environ.get("SPAN", 16))
+        pair_limit *= pair_limit < 127 * 2
+        span_limit *= span_limit < 127 * span // 2
+        return InputLayout(format.block, span, self.bias, True, sum_run, pair_limit, span_limit)

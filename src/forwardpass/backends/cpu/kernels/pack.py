@@ -1,0 +1,100 @@
+"""Rearranges a file's rows into panels, once, at load. A last, partial panel repeats the last row."""
+
+from collections.abc import Iterator, Sequence
+
+from forwardpass.backends.cpu.kernels.layout import Layout, panel_rows
+from forwardpass.backends.cpu.kernels.panels import place_in_plane
+from forwardpass.backends.cpu.kernels.tile import Matrix, in_groups
+from forwardpass.jit.control import loop
+from forwardpass.jit.kernel import BytePointer, Int, kernel
+from forwardpass.jit.maths import minimum
+from forwardpass.jit.memory import Pointer
+from forwardpass.jit.tracing import target
+from forwardpass.jit.types import U8, U16, U32
+from forwardpass.jit.values import Value
+from forwardpass.quant.formats import Format
+from forwardpass.quant.formats.description import EACH_BYTE, Block, StoredBlock
+from forwardpass.quant.types import TYPES
+
+_ROWS_AT_ONCE = 8
+
+
+def _rows(source: Matrix, first: Value, count: int, rows: Value) -> list[Pointer]:
+    return [source.row(minimum(first + i, rows - 1)).view(U8) for i in range(count)]
+
+
+def _code_words(layout: Layout, codes: Sequence[Value]) -> Iterator[Value]:
+    """A chunk's codes as the words of its planes."""
+    shifted = 0
+    for width in layout.planes:
+        words: dict[int, Value] = {}
+        for quad, code in enumerate(codes):
+            word, shift = place_in_plane(quad, width)
+            bits = ((code >> shifted) & (EACH_BYTE * ((1 << width) - 1))) << shift
+            words[word] = words[word] | bits if shift else bits
+        yield from words.values()
+        shifted += width
+
+
+def _fields(layout: Layout, block: Block) -> Iterator[Value]:
+    """Everything that a packed block holds, in order, each in its stored type."""
+    format, quads = layout.format, layout.chunk // 4
+    to_signed = 128 * EACH_BYTE if format.bits == 8 and not layout.bias else 0
+    for first in range(0, len(block.codes), quads):
+        for word in _code_words(layout, block.codes[first : first + quads]):
+            yield word ^ to_signed
+    yield block.scale.to(U16 if format.scale_type == "half" else U8)
+    if block.offset is not None:
+        yield block.offset.to(U16)
+    multipliers = [*block.multipliers, *block.offset_multipliers]
+    if format.small_multipliers:
+        pairs = zip(block.multipliers, block.offset_multipliers, strict=True)
+        multipliers = [low | (high << 4) for low, high in pairs]
+    for multiplier in multipliers:
+        yield multiplier.to(U8)
+
+
+@kernel
+def pack_quantized(
+    source: Matrix, panels: BytePointer, rows: Int, columns: Int, *, format: Format
+) -> None:
+    layout, stored = Layout(format, target()), TYPES[format.name]
+    packed_bytes = layout.block_bytes * stored.block_size // format.block  # per stored block
+    blocks = columns // stored.block_size
+    for panel_row in loop(0, rows, layout.rows):
+        for lane in loop(0, layout.rows, _ROWS_AT_ONCE):
+            starts = _rows(source, panel_row + lane, _ROWS_AT_ONCE, rows)
+            for index in loop(blocks):
+                place = panels + (panel_row * blocks + index * layout.rows) * packed_bytes
+                reader = StoredBlock([start + index * stored.block_bytes for start in starts])
+                for block in format.decode(reader):
+                    for field in _fields(layout, block):
+                        place.view(field.type)[lane] = field
+                        place += field.type.bytes * layout.rows
+
+
+@kernel
+def pack_floats(source: Matrix, panels: BytePointer, rows: Int, columns: Int, *, type: str) -> None:
+    """See `floats.FloatPanel` for the layouts. Two-byte types need an even number of columns."""
+    lanes, panel = target().lanes, panel_rows(target())
+    row_words = columns * TYPES[type].block_bytes // 4
+    for panel_row in loop(0, rows, panel):
+        for lane in loop(0, lanes, 4):
+            halves = [_rows(source, panel_row + lane + half, 4, rows) for half in (0, lanes)]
+            for first, count in in_groups(0, row_words, (4, 1)):
+                low, high = (StoredBlock([row + 4 * first for row in half]) for half in halves)
+                for word in range(count):
+                    place = panels.view(U32) + (panel_row * row_words + (first + word) * panel)
+                    _store_floats(place, lane, low.word(4 * word), high.word(4 * word), type)
+
+
+def _store_floats(place: Pointer, lane: Value, low: Value, high: Value, type: str) -> None:
+    """`low` and `high` are one word of some rows in each half of the panel."""
+    lanes = target().lanes
+    if type == "F16":
+        for index, halves in enumerate((low, high, low >> 16, high >> 16)):
+            place.view(U16)[lane + index * lanes] = halves.to(U16)
+        return
+    if type == "BF16" and not target().has_bf16_dot:
+        low, high = (low & 0xFFFF) | (high << 16), (low >> 16) | (high & 0xFFFF0000)
+    place[lane], place[lane + lanes] = low, high

@@ -1,0 +1,109 @@
+"""Reads one block of a panel, packed or unpacked, in the form that the dot products take.
+
+`vector` picks the first or the second half of the panel's rows.
+"""
+
+from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, Layout
+from forwardpass.jit.control import loop
+from forwardpass.jit.instructions import look_up_bytes
+from forwardpass.jit.maths import from_half
+from forwardpass.jit.memory import Index, Pointer
+from forwardpass.jit.types import F32, I8, I32, U8, U16, U32, Type
+from forwardpass.jit.values import Value, select
+from forwardpass.quant.formats.description import EACH_BYTE
+
+
+def place_in_plane(quad: int, width: int) -> tuple[int, int]:
+    """The word, and the shift within each of its bytes."""
+    return quad * width // 8, quad * width % 8
+
+
+class _Block:
+    def __init__(self, layout: Layout, start: Pointer) -> None:
+        self.layout, self.format, self.start = layout, layout.format, start
+
+    def _place(self, offset: Index, vector: Index, type: Type) -> Pointer:
+        return (self.start + offset * self.layout.rows).view(type) + vector * self.layout.isa.lanes
+
+    def _field(self, offset: Index, vector: Index, type: Type) -> Value:
+        return self._place(offset, vector, type).load(0, self.layout.isa.lanes)
+
+
+class PackedBlock(_Block):
+    """As it lies in memory, near its size in the file."""
+
+    def operands(self, chunk: Value, quad: int, vector: Index) -> Value:
+        """Each row's four levels plus the layout's bias, as the bytes of a U32."""
+        layout, fields, shifted = self.layout, [], 0
+        for width in layout.planes:
+            word, shift = place_in_plane(quad, width)
+            offset = chunk * layout.chunk_bytes + (layout.chunk * shifted // 8 + 4 * word)
+            bits = self._field(offset, vector, U32)
+            bits = bits >> shift - shifted if shift > shifted else bits << shifted - shift
+            fields.append(bits & (EACH_BYTE * ((1 << width) - 1) << shifted))
+            shifted += width
+        codes = fields[0] if len(fields) == 1 else fields[0] | fields[1]
+        if not self.format.table:
+            return codes
+        table = [level + layout.bias for level in self.format.table]
+        return look_up_bytes(table + [0] * (16 - len(table)), codes)
+
+    def scale(self, vector: Index) -> Value:
+        if self.format.scale_type == "exponent":  # 2 ** (e - 128), subnormal for e < 2
+            e = self._field(self.layout.scale_at, vector, U8).to(I32)
+            return select(e < 2, (e + 1) << 21, (e - 1) << 23).view(F32)
+        return from_half(self._field(self.layout.scale_at, vector, U16)) * self.format.unit
+
+    def multiplier(self, run: Index, vector: Index) -> Value:
+        """I32; where sums are 16-bit pairs, it is in both halves."""
+        number = self._field(run + self.layout.multipliers_at, vector, I8).to(I32)
+        if self.format.small_multipliers:
+            number &= 15
+        return (number << 16) | (number & 0xFFFF) if self.layout.inputs.paired else number
+
+    def offset(self, run: Index, vector: Index) -> Value:
+        offset = from_half(self._field(self.layout.offset_at, vector, U16))
+        if self.format.runs == 1:
+            return offset
+        number = self._field(run + self.layout.offset_multipliers_at, vector, U8).to(I32)
+        return offset * (number >> 4 if self.format.small_multipliers else number).to(F32)
+
+
+class WideBlock(_Block):
+    """Unpacked into a thread's scratch memory, so that many rows of inputs share the unpacking."""
+
+    def _operands_at(self, chunk: Value, quad: int) -> Value:
+        return chunk * self.layout.chunk + 4 * quad
+
+    def _multiplier_at(self, run: Index) -> Index:
+        return self.format.block + 4 + 4 * run
+
+    def _offset_at(self, run: Index) -> Index:
+        return self.layout.wide_block_bytes - 4 * self.format.runs + 4 * run
+
+    def operands(self, chunk: Value, quad: int, vector: Index) -> Value:
+        return self._field(self._operands_at(chunk, quad), vector, U32)
+
+    def scale(self, vector: Index) -> Value:
+        return self._field(self.format.block, vector, F32)
+
+    def multiplier(self, run: Index, vector: Index) -> Value:
+        return self._field(self._multiplier_at(run), vector, I32)
+
+    def offset(self, run: Index, vector: Index) -> Value:
+        return self._field(self._offset_at(run), vector, F32)
+
+    def fill_from(self, packed: PackedBlock) -> None:
+        format, vectors = self.format, range(PANEL_VECTORS)
+        for chunk in loop(format.block // self.layout.chunk):
+            for v in vectors:
+                quads = [packed.operands(chunk, q, v) for q in range(self.layout.chunk // 4)]
+                for quad, operands in enumerate(quads):
+                    self._place(self._operands_at(chunk, quad), v, U32)[0] = operands
+        for v in vectors:
+            self._place(format.block, v, F32)[0] = packed.scale(v)
+            for run in loop(format.runs):
+                if format.runs > 1:
+                    self._place(self._multiplier_at(run), v, I32)[0] = packed.multiplier(run, v)
+                if format.has_offset:
+                    self._place(self._offset_at(run), v, F32)[0] = packed.offset(run, v)

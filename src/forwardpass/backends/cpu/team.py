@@ -1,0 +1,76 @@
+"""The threads that run programs. They are Python threads, parked inside a native loop."""
+
+import ctypes
+import os
+import sys
+import threading
+import weakref
+
+import numpy as np
+
+from forwardpass.arrays import Bytes
+from forwardpass.backends.cpu.kernels import dispatch
+from forwardpass.backends.cpu.kernels.tile import round_up
+from forwardpass.backends.cpu.memory import allocate
+from forwardpass.jit.isa import Isa
+from forwardpass.jit.kernel import Compiled
+
+
+def _yield_address() -> int:
+    """The system call that offers this core to another thread."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class _Worker:
+    def __init__(self, work: Compiled, board: Bytes, scratch: Bytes) -> None:
+        self._alarm, self._stopping = threading.Lock(), False
+        self._alarm.acquire()
+        self._thread = threading.Thread(
+            target=self._run, args=(work, board, scratch), name="forwardpass-worker", daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, work: Compiled, board: Bytes, scratch: Bytes) -> None:
+        yield_core = _yield_address()
+        while self._alarm.acquire() and not self._stopping:
+            work(board, scratch, yield_core, 0)
+
+    def wake(self) -> None:
+        """If it is still awake, it will look for work once more before it sleeps."""
+        if self._alarm.locked():
+            self._alarm.release()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+
+
+def _stop(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.stop()
+
+
+class Team:
+    """The thread that calls `run` is one of `threads`."""
+
+    def __init__(self, threads: int, scratch_bytes: int, isa: Isa) -> None:
+        self.scratch_bytes = round_up(scratch_bytes, 4096)
+        self._work = dispatch.work.compile(isa)
+        self._board = allocate(8 * dispatch.BOARD_WORDS)
+        self._scratch = np.split(allocate(threads * self.scratch_bytes, huge=True), threads)
+        self._arguments = (self._board.ctypes.data, self._scratch[0].ctypes.data, _yield_address())
+        self._workers: list[_Worker] = []
+        self._process = 0
+        self.close = weakref.finalize(self, _stop, self._workers)
+
+    def run(self, program: int) -> None:
+        if self._process != os.getpid():  # the first step, or the first since a fork
+            self._workers[:] = [_Worker(self._work, self._board, s) for s in self._scratch[1:]]
+            self._process = os.getpid()
+        for worker in self._workers:
+            worker.wake()
+        self._work(*self._arguments, program)
