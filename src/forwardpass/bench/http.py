@@ -1,0 +1,88 @@
+"""What HTTP costs: streamed answers from a server process, against the library's own batch."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from typing import Any
+
+from forwardpass.bench.figures import Figure
+from forwardpass.errors import ForwardPassError
+from forwardpass.llm.facade import LLM
+
+CLIENTS = (1, 8)
+SAMPLING: dict[str, Any] = {"max_tokens": 64, "ignore_eos": True, "seed": 0}
+KEY = "benchmark"
+
+
+def measure(settings: dict[str, Any], runs: int) -> Iterator[Figure]:
+    """Both sides get the same seeded requests, in turn, so they compute the same tokens."""
+    with LLM(**settings) as llm, _server(settings) as port:
+
+        def library(prompts: list[str]) -> int:
+            return sum(c.usage.completion_tokens for c in llm.chat_batch(prompts, **SAMPLING))
+
+        def server(prompts: list[str]) -> int:
+            with ThreadPoolExecutor(len(prompts)) as clients:
+                return sum(clients.map(lambda prompt: _stream(port, prompt), prompts))
+
+        for side in (library, server):
+            side(["Warm up."])
+        for count in CLIENTS:
+            direct, served = [], []
+            for run in range(runs):
+                prompts = [f"Story {count}.{run}.{i}: tell me of the sea." for i in range(count)]
+                direct.append(_speed(library, prompts))
+                served.append(_speed(server, prompts))
+            costs = [100 * (1 - b / a) for a, b in zip(direct, served, strict=True)]
+            yield Figure(f"library, {count} at once", "tokens/s", direct)
+            yield Figure(f"HTTP, {count} at once", "tokens/s", served)
+            yield Figure(f"cost of HTTP, {count} at once", "%", costs)
+
+
+def _speed(generate: Callable[[list[str]], int], prompts: list[str]) -> float:
+    started = time.perf_counter()
+    return generate(prompts) / (time.perf_counter() - started)
+
+
+def _stream(port: int, prompt: str) -> int:
+    """Parses every event, as a client would, and returns the number of tokens."""
+    body = {
+        "messages": [{"role": "user", "content": prompt}],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **SAMPLING,
+    }
+    with contextlib.closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"x-api-key": KEY})
+        lines = (line.removeprefix(b"data: ") for line in connection.getresponse())
+        last = [json.loads(line) for line in lines if line.startswith(b"{")][-1]
+    if "error" in last:
+        raise ForwardPassError(last["error"]["message"])
+    return int(last["usage"]["completion_tokens"])
+
+
+@contextlib.contextmanager
+def _server(settings: dict[str, Any]) -> Iterator[int]:
+    """Runs `forwardpass serve` with the same settings, and gives its port."""
+    command = [sys.executable, "-m", "forwardpass", "serve", "--port=0", f"--api-key={KEY}"]
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            command.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None or name == "draft":
+            command.append(f"--{flag}={value}")
+    pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=pipe, stderr=quiet, text=True) as process:
+        try:
+            urls = (re.search(r"http://\S+:(\d+)", line) for line in process.stdout or ())
+            if not (url := next(filter(None, urls), None)):
+                raise ForwardPassError("the server did not start: `forwardpass serve` says why")
+            yield int(url[1])
+        finally:
+            process.terminate()

@@ -1,0 +1,137 @@
+"""The life of a request: read it, give it places in the queue, run it, and send the answer."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from forwardpass.errors import EngineError, RequestError
+from forwardpass.llm.results import Completion
+from forwardpass.llm.service import Service
+from forwardpass.server.body import parse_body, read_body
+from forwardpass.server.errors import Json, Refusal, explained, status_of
+from forwardpass.server.metrics import Metrics
+from forwardpass.server.protocols.call import Call
+from forwardpass.server.replies import (
+    encode_events,
+    error_response,
+    json_response,
+    send_events,
+    while_connected,
+)
+from forwardpass.server.settings import ServerSettings
+
+CLIENT_LEFT = 499  # never sent: the status that logs customarily give such a request
+
+Handler = Callable[[Service, Json], Call | Json]  # a call to run, or the finished response
+
+
+class Answerer:
+    """What all routes share. It lives on the event loop, and hands slow work to threads."""
+
+    def __init__(self, service: Service, settings: ServerSettings, metrics: Metrics) -> None:
+        self.service = service
+        self.settings = settings
+        self.metrics = metrics
+        self.places_taken = 0
+
+    async def answer(self, handler: Handler, request: Request, send: Send) -> int:
+        """Sends the response, whatever happens, and returns its status."""
+        try:
+            body = await read_body(request)
+            if failure := self.service.engine.failure:
+                raise EngineError(str(failure))
+            with self._places(1):
+                call = await asyncio.to_thread(lambda: handler(self.service, parse_body(body)))
+            if isinstance(call, Call):
+                if call.is_streamed:
+                    return await self._stream(call, request, send)
+                call = await while_connected(self._complete(call), request.receive)
+            response = await asyncio.to_thread(json_response, call)
+        except ClientDisconnect:
+            return CLIENT_LEFT
+        except Exception as error:
+            response = error_response(explained(error), request)
+        await response(request.scope, request.receive, send)
+        return response.status_code
+
+    @contextlib.contextmanager
+    def _places(self, count: int) -> Iterator[None]:
+        limit = self.settings.max_queue
+        if count > limit:
+            message = f"{count} answers at once are more than --max-queue ({limit}): ask for fewer"
+            raise RequestError(message, "n")
+        if self.places_taken + count > limit:
+            raise Refusal(429, f"the queue of {limit} is full: try again, or raise --max-queue")
+        self.places_taken += count
+        try:
+            yield
+        finally:
+            self.places_taken -= count
+
+    async def _complete(self, call: Call) -> Json:
+        with self._places(call.size), contextlib.ExitStack() as stack:
+            futures = []
+            for prompt in call.prompts:
+                futures.append(asyncio.wrap_future(self.service.complete(prompt)))
+                stack.callback(futures[-1].cancel)
+            completions = [c for choices in await asyncio.gather(*futures) for c in choices]
+        self.metrics.observe(completions)
+        return await asyncio.to_thread(call.response, completions)
+
+    async def _stream(self, call: Call, request: Request, send: Send) -> int:
+        """One task fills the outbox and another empties it, so a slow reader holds no place."""
+        outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        with contextlib.ExitStack() as places:
+            places.enter_context(self._places(call.size))
+            filling = asyncio.create_task(self._fill(outbox, call))
+            filling.add_done_callback(lambda _: places.close())
+            try:
+                await while_connected(send_events(send, outbox), request.receive)
+                return filling.result()
+            finally:
+                filling.cancel()
+
+    async def _fill(self, outbox: asyncio.Queue[bytes | None], call: Call) -> int:
+        async def relay(number: int) -> list[Completion]:
+            with self.service.stream(call.prompts[number]) as stream:
+                async for delta in stream:
+                    if events := encode_events(call.update(number, delta)):
+                        outbox.put_nowait(events)
+            return stream.completions
+
+        relays = [asyncio.create_task(relay(number)) for number in range(len(call.prompts))]
+        try:
+            outbox.put_nowait(encode_events(call.start()))
+            completions = [c for choices in await asyncio.gather(*relays) for c in choices]
+            self.metrics.observe(completions)
+            outbox.put_nowait(encode_events(call.finish(completions)))
+            return 200
+        except Exception as error:  # the status is already sent, so it becomes an event
+            failure = explained(error)
+            outbox.put_nowait(encode_events(call.fail(failure)))
+            return status_of(failure)
+        finally:
+            for task in relays:
+                task.cancel()
+            outbox.put_nowait(None)
+
+
+class Endpoint:
+    """The ASGI app of one POST route. Its log line holds nothing that the client wrote."""
+
+    def __init__(self, path: str, handler: Handler, answerer: Answerer) -> None:
+        self.path = path
+        self.handler = handler
+        self.answerer = answerer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        status = await self.answerer.answer(self.handler, Request(scope, receive), send)
+        self.answerer.metrics.requests.labels(self.path, status).inc()
+        seconds = time.perf_counter() - started
+        logging.getLogger(__name__).info("POST %s %d %.2f s", self.path, status, seconds)

@@ -1,0 +1,62 @@
+"""What a client is told when its request fails: a status, and a body in its API's shape."""
+
+import logging
+import traceback
+from typing import Any
+
+from forwardpass.errors import ContextError, EngineError, ForwardPassError, RequestError
+
+Json = dict[str, Any]
+
+_OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+
+
+class Refusal(ForwardPassError):
+    """A request that is turned away with a status of its own."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def explained(error: Exception) -> ForwardPassError:
+    """What to tell the client. A bug is logged, but not its text, which may quote a prompt."""
+    if isinstance(error, EngineError):
+        logging.getLogger(__name__).error("%s", error)
+    if isinstance(error, ForwardPassError):
+        return error
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger(__name__).error("%s while answering:\n%s", type(error).__name__, stack)
+    return Refusal(500, f"internal error ({type(error).__name__}): see the server's log")
+
+
+def status_of(error: ForwardPassError) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return 500 if isinstance(error, EngineError) else 400
+
+
+def openai_error(error: ForwardPassError) -> Json:
+    status = status_of(error)
+    too_long = isinstance(error, ContextError)
+    details = {
+        "message": str(error),
+        "type": "server_error" if status >= 500 else "invalid_request_error",
+        "param": error.field if isinstance(error, RequestError) else None,
+        "code": "context_length_exceeded" if too_long else _OPENAI_CODES.get(status),
+    }
+    return {"error": details}
+
+
+def anthropic_error(error: ForwardPassError) -> Json:
+    kind = _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}

@@ -1,0 +1,1 @@
+"""Each API as a translation: its body to the one `Request`, and the results back. No HTTP here."""

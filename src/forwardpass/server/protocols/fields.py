@@ -1,0 +1,103 @@
+"""Checks the fields of a body. None is ignored unless it is listed as changing nothing."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+import pydantic_core
+
+from forwardpass.errors import RequestError
+from forwardpass.server.settings import MAX_SCHEMA_BYTES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+
+
+class Fields(pydantic.BaseModel):
+    """A JSON object of parameters. Null means unset, and an unknown name is an error."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, defer_build=True)
+
+    HARMLESS: ClassVar[set[str]] = set()  # cannot change the answer
+    NEUTRAL: ClassVar[Mapping[str, object]] = {}  # unsupported, but this value asks for nothing
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_what_changes_nothing(cls, body: object) -> object:
+        if not isinstance(body, dict):
+            return body
+        return {
+            name: value
+            for name, value in body.items()
+            if value is not None and name not in cls.HARMLESS and value != cls.NEUTRAL.get(name)
+        }
+
+    @classmethod
+    def read(cls, body: object) -> Self:
+        try:
+            return cls.model_validate(body)
+        except pydantic.ValidationError as invalid:
+            # A union fails once for each of its members: the deepest came nearest to fitting.
+            error = max(invalid.errors(), key=lambda error: len(error["loc"]))
+            raise _as_request_error(error, body) from None
+
+
+class History(Fields):
+    """Part of a conversation. Clients send these back with ids, statuses and notes of their own."""
+
+    model_config = pydantic.ConfigDict(extra="ignore")
+
+
+def _as_request_error(error: pydantic_core.ErrorDetails, body: Any) -> RequestError:
+    field = _path(error, body) or "body"
+    context = error.get("ctx", {})
+    problem = {
+        "extra_forbidden": " is not supported: leave it out",
+        "missing": " is required",
+        "model_type": " must be an object",
+        "value_error": f" {context.get('error')}",
+        "union_tag_invalid": f" has the unsupported type {context.get('tag')!r:.80}: "
+        f"use one of {context.get('expected_tags')}",
+    }.get(error["type"], f": {error['msg']}")
+    return RequestError(field + problem, field)
+
+
+def _path(error: pydantic_core.ErrorDetails, value: Any) -> str:
+    """As in `messages[0].content`. Pydantic's location also names union members: skip those."""
+    path = ""
+    for depth, step in enumerate(error["loc"], 1):
+        is_missing = error["type"] == "missing" and depth == len(error["loc"])
+        if isinstance(step, int) and isinstance(value, list):
+            path, value = f"{path}[{step}]", value[step]
+        elif isinstance(value, dict) and (is_missing or step in value):
+            path, value = f"{path}.{step:.80}", value.get(step)
+    return path.removeprefix(".")
+
+
+def _check_size(value: object) -> object:
+    if len(pydantic_core.to_json(value)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"is over {MAX_SCHEMA_BYTES >> 10} KiB: send a smaller one")
+    return value
+
+
+def _check_stops(stops: list[str]) -> list[str]:
+    if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise ValueError(f"takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters")
+    return stops
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+SMALL = pydantic.AfterValidator(_check_size)
+OR_TEXT = pydantic.BeforeValidator(_as_parts)  # a plain string stands for one part of text
+BY_TYPE = pydantic.Field(discriminator="type")
+
+Schema = Annotated[dict[str, Any], SMALL]
+Stops = Annotated[
+    list[str], pydantic.BeforeValidator(_listed), pydantic.AfterValidator(_check_stops)
+]
+# -1 is how some clients say "no limit".
+Limit = Annotated[int, pydantic.Field(ge=-1)]

@@ -1,0 +1,35 @@
+"""/tokenize and /detokenize. Text is `prompt` to vLLM's clients and `content` to llama.cpp's."""
+
+from pydantic import AliasChoices, Field
+
+from forwardpass.llm.service import Service
+from forwardpass.server.errors import Json
+from forwardpass.server.protocols.chat import ChatBody
+from forwardpass.server.protocols.fields import Fields
+
+
+class TokenizeBody(Fields):
+    HARMLESS = {"model"}
+    prompt: str = Field(validation_alias=AliasChoices("prompt", "content"))
+    add_special_tokens: bool = Field(
+        True, validation_alias=AliasChoices("add_special_tokens", "add_special")
+    )
+
+
+class DetokenizeBody(Fields):
+    HARMLESS = {"model"}
+    tokens: list[int]
+
+
+def tokenize(service: Service, body: Json) -> Json:
+    if "messages" in body:
+        tokens = service.tokenize(ChatBody.read(body).request())
+    else:
+        text = TokenizeBody.read(body)
+        tokens = service.vocabulary.encode(text.prompt, bos=text.add_special_tokens)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": service.context}
+
+
+def detokenize(service: Service, body: Json) -> Json:
+    text = service.vocabulary.decode(DetokenizeBody.read(body).tokens)
+    return {"prompt": text, "content": text}

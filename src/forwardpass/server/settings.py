@@ -1,0 +1,21 @@
+"""Who may use a server, and how much of it."""
+
+from dataclasses import dataclass, field
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_NESTING = 64
+MAX_PROMPTS = 256
+MAX_CHOICES = 32
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 256
+MAX_SCHEMA_BYTES = 256 * 2**10  # of a schema, grammar or regex, or of all tools together
+CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take any more of the answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: tuple[str, ...] = ()  # names besides localhost; "*" is any
+    allowed_origins: tuple[str, ...] = ()  # sites whose pages may call the server; "*" is any
+    max_queue: int = 256  # answers in progress, running or waiting
