@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from forwardpass.batch.row import Json, Row
-from forwardpass.llm.results import Completion
+from forwardpass.llm.results import Completion, ToolCall
 
 
 def completion_as_json(completion: Completion) -> Json:
     fields = asdict(completion)
+    fields["tool_calls"] = [call_as_json(call) for call in completion.tool_calls]
     for token in filter(None, [*(fields["logprobs"] or ()), *(fields["prompt_logprobs"] or ())]):
         token["top"] = [alternative._asdict() for alternative in token["top"]]
     return fields
+
+
+def call_as_json(call: ToolCall) -> Json:
+    return {"id": call.id, "name": call.name, "arguments": call.arguments}
 
 
 def plain_result(row: Row, completions: Sequence[Completion]) -> Json:

@@ -20,6 +20,7 @@ class Ours:
         self._llm = LLM(**settings, draft=None, prefix_cache=False)
         service = service_of(self._llm)
         self._runner = service.engine.model.runner
+        self._ids = range(service.known_tokens)
         self._random = random.Random(0)
         self.cost = Cost.of(service.model.forward, settings["kv"])
         self.python_shares: list[float] = []  # of the time of each decode at depth 0
@@ -30,7 +31,7 @@ class Ours:
 
     def _pass(self, prompt: int, decoded: int) -> tuple[float, float]:
         """The rates of prefill and decode. Sampling and detokenizing are on the clock."""
-        tokens = self._random.choices(range(self._llm.tokenizer.size), k=max(prompt, 1))
+        tokens = self._random.choices(self._ids, k=max(prompt, 1))
         if (needed := len(tokens) + decoded + 1) > self._llm.context:
             raise ContextError(
                 f"the benchmark needs a context of {needed} tokens and has {self._llm.context}: "

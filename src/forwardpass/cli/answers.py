@@ -1,13 +1,13 @@
 """Shows an answer: its text and tool calls on stdout, its reasoning and speed on stderr."""
 
-from dataclasses import asdict
-
+from forwardpass.batch.results import call_as_json
 from forwardpass.cli import terminal
 from forwardpass.llm.results import Completion
 from forwardpass.llm.stream import Stream
 
 _ENDINGS = {
     "end_token": "finished",
+    "complete": "finished",
     "stop_string": "stopped at a stop string",
     "max_tokens": "cut off by --max-tokens",
     "context": "cut off by the full context",
@@ -57,12 +57,14 @@ def show_whole(completion: Completion) -> None:
 
 def _show_ending(completion: Completion) -> None:
     for call in completion.tool_calls:
-        terminal.write_json(asdict(call))
+        terminal.write_json(call_as_json(call))
     usage, timings = completion.usage, completion.timings
     cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     reasoning = f" ({usage.reasoning_tokens:,} of reasoning)" if usage.reasoning_tokens else ""
+    dropped = f"; {usage.dropped_tokens:,} shifted out" if usage.dropped_tokens else ""
     speed = f" at {timings.tokens_per_second:,.1f} tokens/s" if timings.tokens_per_second else ""
     terminal.aside(
         f"[{usage.prompt_tokens:,} in{cached}, first token in {timings.time_to_first_token:.2f} s; "
-        f"{usage.completion_tokens:,} out{reasoning}{speed}; {_ENDINGS[completion.finish_cause]}]"
+        f"{usage.completion_tokens:,} out{reasoning}{speed}{dropped}; "
+        f"{_ENDINGS[completion.finish_cause]}]"
     )

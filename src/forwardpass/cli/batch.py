@@ -53,8 +53,6 @@ def batch(
     from forwardpass.batch.requests import Defaults
     from forwardpass.batch.source import Source
 
-    if replicas and not address:
-        raise click.UsageError("--replicas needs --ray")
     steering.check_raw(raw, system)
     defaults = Defaults(steering.given(sampling), steering.given(chatting), system, raw)
     source = Source(input_path, encoding)

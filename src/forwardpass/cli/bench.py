@@ -10,7 +10,7 @@ from forwardpass.cli.options import POSITIVE, Keywords, json_option, model_optio
 
 TESTS = ("prefill", "decode", "deep", "start")
 # Each is a module of `forwardpass.bench` with a function `measure(settings, runs)`.
-SUITES = ("serving", "sampling", "http", "shapes", "tracing")
+SUITES = ("serving", "drafting", "memory", "sampling", "http", "shapes", "tracing")
 
 
 @click.command()
@@ -44,6 +44,7 @@ SUITES = ("serving", "sampling", "http", "shapes", "tracing")
     help="The share of each test's tokens on which a peer's settings are tried.",
 )
 @click.option("--suite", type=click.Choice(SUITES), help="Run this benchmark instead.")
+@click.option("--draft", metavar="MODEL", help="A draft model, for --suite drafting.")
 @json_option
 def bench(
     settings: Keywords,
@@ -54,6 +55,7 @@ def bench(
     peers: tuple[str, ...],
     trial: float,
     suite: str | None,
+    draft: str | None,
     as_json: bool,
 ) -> None:
     """Measure prefill and decode speed.
@@ -68,6 +70,10 @@ def bench(
 
     if settings["threads"] is None:
         settings["threads"] = host.default_threads()
+    if draft:
+        if suite != "drafting":
+            raise click.UsageError("--draft applies only to --suite drafting")
+        settings["draft"] = draft
     if suite:
         _refuse_with_suite("prefill", "decode", "tests", "peers", "trial")
         figures = importlib.import_module(f"forwardpass.bench.{suite}").measure(settings, runs)

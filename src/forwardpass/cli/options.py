@@ -92,14 +92,23 @@ engine_options = option_group(
     ),
 )
 
+
+def _needs_ray(context: click.Context, option: click.Parameter, replicas: int | None) -> int | None:
+    if replicas and not context.params["address"]:
+        raise click.UsageError("--replicas needs --ray")
+    return replicas
+
+
 ray_option = click.option(
     "--ray",
     "address",
+    is_eager=True,
     metavar="ADDRESS",
     help="Run on the Ray cluster at HOST:PORT, or on a new one: local. Needs the ray extra.",
 )
 replicas_option = click.option(
     "--replicas",
     type=POSITIVE,
+    callback=_needs_ray,
     help="With --ray: how many engines, each with --threads CPUs. By default, one for each node.",
 )

@@ -43,14 +43,14 @@ def perplexity(
         text = text.removesuffix("\n")
     with ExitStack() as stack:
         llm = stack.enter_context(LLM(**settings, draft=None, prefix_cache=False))
-        tokens = llm.tokenizer.encode(text, special=False)
+        tokens = llm.tokenizer.encode(text)
         split = quality.second_halves if like_llama_cpp else quality.all_tokens
         parts = split(tokens, llm.tokenizer.encode("", bos=True), chunk)[:chunks]
         reference = None
         if against:
             common = {name: settings[name] for name in ("context", "threads", "backend")}
             reference = stack.enter_context(LLM(against, **common, draft=None, prefix_cache=False))
-            if reference.tokenizer.encode(text, special=False) != tokens:
+            if reference.tokenizer.encode(text) != tokens:
                 raise ModelError(f"{against} has another tokenizer: compare two forms of one model")
 
         scores = quality.Scores()

@@ -52,7 +52,7 @@ def run(
         if request.n == 1 and not as_json:
             Answer().show(service.stream(prepared))
             return
-        for completion in service.complete(prepared).result():
+        for completion in service.complete_all([prepared]):
             if as_json:
                 terminal.write_json(completion_as_json(completion))
             else:

@@ -26,20 +26,20 @@ def tokenize(
     as_json: bool,
 ) -> None:
     """Show the tokens of TEXT, or of piped input."""
-    from forwardpass.text.tokenizer import Tokenizer
+    from forwardpass.text.tokenizer import open_vocabulary
 
     if ids + count + decode + as_json > 1:
         raise click.UsageError("--ids, --count, --decode and --json exclude each other")
     if not words and not inputs.stdin_is_piped():
         raise click.UsageError("There is no text: give some, or pipe it in")
     text = " ".join(words) if words else inputs.read_stdin()
-    tokenizer = Tokenizer.load(model)
+    vocabulary = open_vocabulary(model)
     if decode:
-        terminal.write(tokenizer.decode(_parse_ids(text)) + "\n")
+        terminal.write(vocabulary.decode(_parse_ids(text)) + "\n")
         return
 
-    tokens = tokenizer.encode(text, bos=bos)
-    pieces = (tokenizer.token_bytes(token).decode(errors="backslashreplace") for token in tokens)
+    tokens = vocabulary.encode(text, bos=bos)
+    pieces = (vocabulary.token_bytes(token).decode(errors="backslashreplace") for token in tokens)
     if count:
         terminal.write(f"{len(tokens)}\n")
     elif ids:
@@ -47,7 +47,7 @@ def tokenize(
     elif as_json:
         terminal.write_json({"ids": tokens, "pieces": list(pieces)})
     else:
-        rows = ((str(token), _quoted(tokenizer.token_bytes(token))) for token in tokens)
+        rows = ((str(token), _quoted(vocabulary.token_bytes(token))) for token in tokens)
         terminal.write_table(rows, "><")
 
 

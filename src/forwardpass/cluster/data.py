@@ -65,7 +65,7 @@ def _pipeline(rows: Iterable[Row], count: int, fleet: Fleet, defaults: Defaults)
 
 
 class Worker:
-    """Holds one engine. It returns its errors: raised, they would be retried and lose their type."""
+    """Holds one engine. It returns its errors: Ray would wrap raised ones in its own."""
 
     def __init__(self, settings: dict[str, Any], defaults: Defaults) -> None:
         self.defaults = defaults

@@ -5,6 +5,7 @@ This process keeps the port and the guards, so the key and the limits are those 
 
 import logging
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,9 +30,15 @@ _SCOPE_FIELDS = ("type", "asgi", "http_version", "method", "path", "query_string
 
 @contextmanager
 def deployed(
-    name: str, settings: dict[str, Any], access: ServerSettings, address: str, replicas: int | None
+    listener: socket.socket,
+    settings: dict[str, Any],
+    access: ServerSettings,
+    address: str,
+    replicas: int | None,
 ) -> Iterator[tuple[str, ASGIApp]]:
-    """The model's name and the app. A deployment left behind under `name` is replaced."""
+    """The model's name and the app."""
+    # Named for its port, so that the same command replaces what a killed one left running.
+    name = f"forwardpass-{socket.gethostname()}-{listener.getsockname()[1]}"
     with connected(address, settings, replicas) as fleet:
         from ray import serve
 
