@@ -49,6 +49,8 @@ class Request:
         for name in ("thinking", "parallel_tool_calls"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise RequestError(f"{name} must be True or False, not {value!r}", name)
+        if not isinstance(self.date, datetime.date | None):
+            raise RequestError(f"date must be a datetime.date, not {self.date!r}", "date")
         for name in ("tools", "tool_choice", "thinking", "template_variables", "date"):
             if self.messages is None and getattr(self, name) is not None:
                 raise RequestError(f"{name} needs the chat template: send messages", name)

@@ -185,7 +185,9 @@ class Service:
             return None
         if not isinstance(lora, str) or lora not in self.adapters:
             loaded = ", ".join(self.adapters) or "none"
-            raise RequestError(f"no adapter is named {lora!r}; loaded: {loaded}", "lora")
+            raise RequestError(
+                f"lora {lora!r} is not a loaded adapter (those are: {loaded})", "lora"
+            )
         return lora
 
     def _answer_grammar(self, sampling: Sampling) -> tuple[str | None, str | None]:

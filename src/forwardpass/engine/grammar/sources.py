@@ -4,20 +4,12 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from forwardpass.errors import RequestError
-
-# At most one space after a comma or colon: given free whitespace, a model may never leave it.
-_JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,  # a keyword that can't be enforced is an error
-    "coerce_one_of": False,
-}
+from forwardpass.text.closed_schema import close_objects
+from forwardpass.text.lark import JSON_LAYOUT as JSON_LAYOUT
 
 
 def grammar_for(field: str, value: Any) -> str:
@@ -30,9 +22,15 @@ def grammar_for(field: str, value: Any) -> str:
 
 def _from_schema(schema: Any) -> str:
     schema = dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema()
-    return LLMatcher.grammar_from_json_schema(
-        json.dumps(schema, allow_nan=False), overrides=_JSON_STYLE
-    )
+    schema = json.loads(json.dumps(schema, allow_nan=False))  # a copy, and surely plain JSON
+    close_objects(schema)
+    schema["x-guidance"] = JSON_LAYOUT  # in place of any options that would skip keywords
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema))
+
+
+def _from_regex(regex: str) -> str:
+    # Whoever asks for \d or \w seldom wants the digits and letters of every script.
+    return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(regex, use_ascii='dw')}/")
 
 
 def _from_choices(choices: Sequence[str]) -> str:
@@ -42,7 +40,7 @@ def _from_choices(choices: Sequence[str]) -> str:
 _TRANSLATORS: Mapping[str, Callable[[Any], str]] = {
     "json_schema": _from_schema,
     "json_object": lambda _: _from_schema({"type": "object"}),
-    "regex": LLMatcher.grammar_from_regex,
+    "regex": _from_regex,
     "choices": _from_choices,
     "grammar": lambda text: LLMatcher.grammar_from_lark(any_to_lark(text)),
 }
