@@ -75,6 +75,15 @@ def test_prompts_that_arrive_together_read_their_common_start_once(kind):
     assert [job.cached_tokens for job in jobs] == [0] + [300] * 5
 
 
+def test_a_prompt_that_waits_for_its_twin_holds_up_no_other():
+    engine = fake_engine(context=4096, pages=200)
+    twins = [engine.submit(Job(some_tokens(3000), [Picker(1)])) for _ in range(2)]
+    answer(engine, [1, 2, 3], 2)
+    assert not twins[0].done
+    engine.wait(twins[1])
+    assert twins[1].cached_tokens == 2999
+
+
 def test_the_least_recently_used_goes_first():
     engine = fake_engine(context=128, pages=7)
     a, b, c, d = ([n] * 100 for n in range(4))  # of 2 pages each

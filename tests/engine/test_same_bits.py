@@ -113,7 +113,7 @@ def alone(order, model):
                 picker.run_out_of_context()
                 break
             if len(tokens) >= context:
-                start = min(len(order.prompt), context // 4)
+                start = len(order.prompt) if len(order.prompt) <= context // 2 else context // 4
                 tokens, known = tokens[:start] + tokens[-((context - start) // 2) :], 0
             logits = read(tokens, known)[-1]
             known = len(tokens)

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from forwardpass.bench.figures import Figure
+from forwardpass.bench.serving import load
 from forwardpass.errors import EngineError
-from forwardpass.llm.facade import LLM, service_of
+from forwardpass.llm.facade import service_of
 
 TOKENS = 200
 
@@ -39,7 +40,7 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
-    with LLM(**settings | {"draft": None}) as plain, LLM(**settings) as drafting:
+    with load(settings, draft=None) as plain, load(settings) as drafting:
         engine = service_of(drafting).engine
         for task, (prompt, sampling) in TASKS.items():
             options = {**sampling, "max_tokens": TOKENS, "thinking": False}

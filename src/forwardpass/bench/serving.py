@@ -17,11 +17,11 @@ HISTORY, TURN = 2000, 24
 
 
 def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
-    with LLM(**settings | {"draft": None, "prefix_cache": False}) as llm:
+    with load(settings, draft=None, prefix_cache=False) as llm:
         yield from together(llm, SHORT, runs, windows=1)
         # Reading these prompts takes minutes, so one reading serves all the runs.
         yield from together(llm, LONG, 1, windows=runs)
-    with LLM(**settings | {"draft": None, "prefix_cache": True}) as llm:
+    with load(settings, draft=None, prefix_cache=True) as llm:
         yield from next_turn(llm, runs)
 
 
@@ -49,8 +49,12 @@ def next_turn(llm: LLM, runs: int) -> Iterator[Figure]:
     yield Figure("  cold ÷ warm", "×", [a / b for a, b in zip(cold, warm, strict=True)])
 
 
+def load(settings: dict[str, Any], **changes: Any) -> LLM:
+    return LLM(**settings | changes)
+
+
 def random_prompt(llm: LLM, length: int) -> list[int]:
-    return random.choices(range(service_of(llm).vocabulary.size), k=length)
+    return random.choices(range(service_of(llm).known_tokens), k=length)
 
 
 def _decode_rates(llm: LLM, sequences: int, length: int, windows: int) -> list[float]:

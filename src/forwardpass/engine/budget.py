@@ -11,7 +11,8 @@ from forwardpass.engine.memory import pages_for
 from forwardpass.engine.scheduler import MAX_RUNNING
 from forwardpass.errors import EngineError
 
-STEP_ROWS = 256 + MAX_RUNNING  # a chunk of prefill, and a row of every other sequence
+CHUNK_ROWS = 256  # of prefill in one step: enough for full speed
+STEP_ROWS = CHUNK_ROWS + MAX_RUNNING
 WORKING_BYTES = 200 << 20  # for activations, logits and Python itself
 MIN_DEFAULT_CONTEXT = 512
 MIN_CACHE_BYTES = 1 << 30

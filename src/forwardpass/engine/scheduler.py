@@ -3,12 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from forwardpass.backends.step import Capacity, Span
-from forwardpass.engine.memory import Memory
+from forwardpass.engine.memory import Memory, Past
 from forwardpass.engine.prefix_cache import PrefixCache, common_length
 from forwardpass.engine.sequence import Sequence
 from forwardpass.engine.stats import Stats
@@ -22,16 +22,13 @@ WORTH_SHARING = 16  # tokens
 Drafter = Callable[[list[Sequence], int], dict[Sequence, list[int]]]
 
 
-@dataclass
 class Scheduler:
     """First come, first served. When memory runs out, the newest sequence waits again."""
 
-    capacity: Capacity
-    memory: Memory
-    cache: PrefixCache | None
-    stats: Stats
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, capacity: Capacity, memory: Memory, cache: PrefixCache | None, stats: Stats
+    ) -> None:
+        self.capacity, self.memory, self.cache, self.stats = capacity, memory, cache, stats
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._turn = 0
@@ -107,41 +104,44 @@ class Scheduler:
         return batch[: min(MAX_RUNNING, self.capacity.outputs, self.capacity.rows)]
 
     def _admit(self, chunk: int) -> None:
-        while self.waiting and len(self.running) < MAX_RUNNING:
-            backlog = [sequence.unread for sequence in self.running if sequence.unread > 1]
-            if len(backlog) >= MAX_PREFILLING and sum(backlog) >= chunk:
+        for sequence in list(islice(self.waiting, MAX_RUNNING)):
+            backlog = [other.unread for other in self.running if other.unread > 1]
+            busy = len(backlog) >= MAX_PREFILLING and sum(backlog) >= chunk
+            if busy or len(self.running) >= MAX_RUNNING:
                 return
-            if not self._start(self.waiting[0]):
+            past, seen = self.memory.empty(), 0
+            if self.cache and not sequence.job.hooks and not sequence.scoring:
+                # The last token is always read again, for its logits.
+                past, seen = self.cache.resume(sequence.job.adapter, sequence.tokens[:-1])
+                if self._will_share(sequence, past.length):
+                    self.memory.release(past)
+                    continue
+            plans = [(other.past, len(other.tokens)) for other in self.running]
+            if plans and not self.memory.has_room([*plans, (past, len(sequence.tokens))]):
+                self.memory.release(past)
                 return
-            self.running.append(self.waiting.popleft())
+            self._start(sequence, past, seen)
 
-    def _start(self, sequence: Sequence) -> bool:
-        """Gives the sequence its cached past, unless it had better wait."""
-        job, tokens = sequence.job, sequence.tokens
-        past, seen = self.memory.empty(), 0
-        reads_cache = self.cache and not job.hooks and not sequence.scoring
-        if self.cache and reads_cache:
-            past, seen = self.cache.resume(job.adapter, tokens[:-1])  # the last gives the logits
-        plans = [(other.past, len(other.tokens)) for other in self.running]
-        if self.running and (
-            not self.memory.has_room([*plans, (past, len(tokens))])
-            or (reads_cache and self._will_share(sequence, past.length))
-        ):
-            self.memory.release(past)
-            return False
+    def _start(self, sequence: Sequence, past: Past, seen: int) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         sequence.past = past
         sequence.checkpoints = self._checkpoints(sequence, seen)
+        job = sequence.job
         if job.started_at is None:
             job.started_at = time.perf_counter()
             job.cached_tokens = past.length
             self.stats.prompt_tokens += len(job.prompt)
             self.stats.cached_tokens += past.length
-        return True
 
     def _will_share(self, sequence: Sequence, cached: int) -> bool:
-        """Whether a running prefill is about to cache a good deal more of the same tokens."""
+        """Whether a running prefill can soon cache many more of its tokens. If so, it will."""
         for other in self.running:
-            if other.unread > 1 and other.job.adapter == sequence.job.adapter:
+            if (
+                other.unread > 1
+                and other.job.adapter == sequence.job.adapter
+                and self._keeps(other)
+            ):
                 shared = common_length(np.array(other.tokens), np.array(sequence.tokens[:-1]))
                 if shared >= max(cached + WORTH_SHARING, other.past.length + 1):
                     other.checkpoints = sorted({*other.checkpoints, shared})
@@ -149,16 +149,20 @@ class Scheduler:
         return False
 
     def _checkpoints(self, sequence: Sequence, seen: int) -> list[int]:
-        """Positions that a later prompt is likely to go on from."""
-        last = len(sequence.tokens) - 1  # from where the same prompt would run again
+        """Positions that a later prompt is likely to go on from.
+
+        An earlier prompt had the same first `seen` tokens, so a third may well have them too.
+        """
+        if not self._keeps(sequence):
+            return []
+        last = len(sequence.tokens) - 1  # for the very same prompt
         positions = {last}
         if self.memory.forgets:
+            # Only the last two intervals, or the snapshots would hold all that a window frees.
             regular = last - last % CHECKPOINT_INTERVAL
             positions |= {regular, regular - CHECKPOINT_INTERVAL, sequence.job.checkpoint or 0}
             if seen >= sequence.past.length + WORTH_SHARING:
                 positions.add(seen)
-        if not self.cache or sequence.job.hooks:
-            return []
         return sorted(p for p in positions if sequence.past.length < p <= last)
 
     def _make_span(self, sequence: Sequence, count: int, draft: list[int]) -> Span | None:
@@ -169,7 +173,7 @@ class Scheduler:
         start, end = past.length, past.length + count
         stops = [position for position in sequence.checkpoints if position < end]
         stops += range(end, end + len(draft))
-        evict = self.cache.evict if self.cache else bool
+        evict = self.cache.evict if self.cache else lambda: False
         while (states := self.memory.reserve(past, end + len(draft), stops, evict)) is None:
             if stops:  # drafts and checkpoints are the first to go
                 sequence.checkpoints = [p for p in sequence.checkpoints if p >= end]
@@ -186,9 +190,12 @@ class Scheduler:
         return Span(tokens, start, outputs, past.tables, states, sequence.job.adapter)
 
     def _store(self, sequence: Sequence, length: int) -> None:
-        job = sequence.job
-        if self.cache and not job.hooks and job.error is None:
-            self.cache.store(job.adapter, sequence.tokens[:length], sequence.past)
+        if self.cache and self._keeps(sequence):
+            self.cache.store(sequence.job.adapter, sequence.tokens[:length], sequence.past)
+
+    def _keeps(self, sequence: Sequence) -> bool:
+        """Whether the sequence's work may go into the cache."""
+        return self.cache is not None and not sequence.job.hooks and sequence.job.error is None
 
 
 def _share_rows(sequences: list[Sequence], rows: int) -> dict[Sequence, int]:

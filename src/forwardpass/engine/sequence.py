@@ -64,8 +64,9 @@ class Sequence:
         return accepted
 
     def shift(self, context: int) -> None:
-        """Keeps the start, and as much of the end as fills half of the other positions."""
-        start = min(len(self.job.prompt), context // 4)
+        """Keeps the prompt or its start, and enough of the end to fill half of the rest."""
+        prompt = len(self.job.prompt)
+        start = prompt if prompt <= context // 2 else context // 4
         end = max(1, (context - start) // 2)
         self.job.dropped_tokens += len(self.tokens) - start - end
         del self.tokens[start:-end]

@@ -18,6 +18,17 @@ from forwardpass.errors import RequestError
 from forwardpass.host import available_memory
 from forwardpass.models.model import Model
 
+BACKENDS = ("cpu", "reference")
+
+
+def check_settings(*, context: int | None, kv: str, threads: int | None, backend: str) -> None:
+    for name, count in [("context", context), ("threads", threads)]:
+        if count is not None and (type(count) is not int or count < 1):
+            raise RequestError(f"{name} is {count!r}; use a whole number from 1 up.", name)
+    for name, value, known in [("kv", kv, get_args(KVType)), ("backend", backend, BACKENDS)]:
+        if value not in known:
+            raise RequestError(f"Unknown {name} {value!r}; use one of {', '.join(known)}.", name)
+
 
 def start_engine(
     model: Model,
@@ -31,12 +42,7 @@ def start_engine(
     adapters: Collection[str] = (),
 ) -> Engine:
     """Reads no weights unless they fit. `adapters` names those that `model` was loaded with."""
-    for name, count in [("context", context), ("threads", threads)]:
-        if count is not None and (type(count) is not int or count < 1):
-            raise RequestError(f"{name} is {count!r}; use a whole number from 1 up.", name)
-    if kv not in get_args(KVType):
-        raise RequestError(f"Unknown kv {kv!r}; use one of {', '.join(get_args(KVType))}.", "kv")
-
+    check_settings(context=context, kv=kv, threads=threads, backend=backend)
     models = [model, draft] if isinstance(draft, Model) else [model]
     surveys = [survey(each.forward, kv) for each in models]
     capacities = plan_memory(

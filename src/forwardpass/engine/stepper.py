@@ -9,6 +9,8 @@ import numpy as np
 
 from forwardpass.arrays import Floats
 from forwardpass.backends.step import Hook, Span
+from forwardpass.engine.budget import CHUNK_ROWS
+from forwardpass.engine.drafting.costs import MAX_ROWS
 from forwardpass.engine.drafting.speculator import Speculator
 from forwardpass.engine.job import Job, RowHook
 from forwardpass.engine.memory import Memory
@@ -19,9 +21,9 @@ from forwardpass.engine.sequence import Sequence
 from forwardpass.engine.stats import Stats
 from forwardpass.errors import EngineError
 
-CHUNK_ROWS = 256  # of prefill in a step: enough for full speed, and Ctrl-C needn't wait long
+# How long a step with prefill in it should take. Other answers wait that long, as does Ctrl-C.
+SHARED_SECONDS, ALONE_SECONDS = 0.5, 3.0
 MIN_CHUNK_ROWS = 32
-PAUSE_SECONDS = 0.5  # how long a step with prefill in it should keep other answers waiting
 
 
 class Stepper:
@@ -37,14 +39,12 @@ class Stepper:
         self._speculator = speculator
         self._stats = Stats()
         self._scheduler = self._new_scheduler()
-        self._short_chunk = MIN_CHUNK_ROWS
+        self._rows_per_second = CHUNK_ROWS / ALONE_SECONDS  # of prefill, as last measured
 
     def step(self) -> bool:
         """Whether there was anything to run."""
         scheduler, speculator = self._scheduler, self._speculator
-        answering = any(sequence.job.prefilled_at for sequence in scheduler.running)
-        chunk = self._short_chunk if answering and len(self.jobs) > 1 else CHUNK_ROWS
-        step = scheduler.plan(chunk, speculator.propose if speculator else None)
+        step = scheduler.plan(self._chunk(), speculator.propose if speculator else None)
         if not step:
             return False
         spans = [span for _, span in step]
@@ -62,9 +62,8 @@ class Stepper:
             rows += len(span.tokens)
             outputs += span.outputs
         if rows - outputs >= MIN_CHUNK_ROWS - 1:
-            fitting = int(PAUSE_SECONDS * rows / seconds)
-            self._short_chunk = min(max(MIN_CHUNK_ROWS, fitting), CHUNK_ROWS)
-        if speculator:
+            self._rows_per_second = rows / seconds
+        elif speculator and rows == outputs <= MAX_ROWS:
             speculator.observe_step(len(step), rows, seconds)
         return True
 
@@ -126,6 +125,12 @@ class Stepper:
         memory = Memory(model.layout, model.capacity, model.runner.copy_page)
         cache = PrefixCache(memory, model.cache_bytes) if self._prefix_cache else None
         return Scheduler(model.capacity, memory, cache, self._stats)
+
+    def _chunk(self) -> int:
+        running = self._scheduler.running
+        shared = len(self.jobs) > 1 and any(sequence.job.prefilled_at for sequence in running)
+        rows = self._rows_per_second * (SHARED_SECONDS if shared else ALONE_SECONDS)
+        return min(max(1, round(rows / MIN_CHUNK_ROWS)) * MIN_CHUNK_ROWS, CHUNK_ROWS)
 
     def _record(self, sequence: Sequence, span: Span, logits: Floats) -> None:
         job, scheduler = sequence.job, self._scheduler

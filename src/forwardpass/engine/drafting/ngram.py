@@ -8,7 +8,7 @@ from forwardpass.engine.sequence import Sequence
 
 # A guess is graded by the longest of these lengths that its match reaches.
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
-PRIORS = (0.1, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93)
+PRIORS = (0.14, 0.28, 0.45, 0.6, 0.75, 0.87, 0.9, 0.93, 0.96)
 GRADES = [sum(length >= n for n in LENGTHS) - 1 for length in range(64)]
 HOPELESS = 0.03
 

@@ -6,6 +6,8 @@ from forwardpass.engine.drafting.costs import MAX_ROWS, StepCosts
 from forwardpass.engine.sequence import Sequence
 
 MAX_DRAFT = 15
+LIKELY = 0.45
+EXPLORE_INTERVAL = 16  # drafts
 
 
 class Guesser(Protocol):
@@ -30,6 +32,7 @@ class Speculator:
         self._context = context
         self._insist = insist
         self._costs = StepCosts()
+        self._drafts = 0
         self.observe_step = self._costs.learn
         self.reset = guesser.reset
         self.close = guesser.close
@@ -51,9 +54,12 @@ class Speculator:
             for count, (_, chance) in enumerate(guesses, 1):
                 gain += chance
                 pays = (expected + gain) / costs[rows + count] > best / costs[rows + length]
-                if pays or (self._insist and count == 1 and chance >= 0.25):
+                if pays or (self._insist and count == 1 and chance >= LIKELY):
                     length, best = count, expected + gain
             if length:
+                self._drafts += 1
+                if self._drafts % EXPLORE_INTERVAL == 0 and length < len(guesses):
+                    length += 1  # or a row that once seemed dear would never be timed again
                 drafts[sequence] = [token for token, _ in guesses[:length]]
                 rows, expected = rows + length, best
         return drafts

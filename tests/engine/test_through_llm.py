@@ -1,0 +1,65 @@
+"""The engine as users meet it, on tiny models and the CPU back end."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+from engine_fakes import some_tokens
+
+import forwardpass as fp
+from forwardpass.bench import drafting, memory, serving
+from forwardpass.engine import start
+from forwardpass.llm.facade import service_of
+
+OPTIONS = {"max_tokens": 40, "ignore_eos": True, "logprobs": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "draft"),
+    [("llama", "ngram"), ("mistral", "qwen35"), ("qwen35", "qwen35"), ("qwen3-moe", "gpt2")],
+)
+def test_threads_cache_and_drafts_change_no_token_or_logprob(family, draft):
+    shared = some_tokens(70, vocab=256)
+    requests = [
+        (shared + [seed % 3] * 9, fp.Sampling(seed=seed, temperature=seed % 2 / 2, **OPTIONS))
+        for seed in range(8)
+    ]
+    with fp.LLM(tiny.path(family), threads=1, draft=None, prefix_cache=False) as alone:
+        expected = [alone.generate(*request) for request in requests]
+    source = draft if draft == "ngram" else tiny.path(draft)
+    with fp.LLM(tiny.path(family), threads=2, draft=source) as llm, ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(lambda request: llm.generate(*request), requests))
+        stats = service_of(llm).engine.stats()
+    for reply, right in zip(replies, expected, strict=True):
+        assert (reply.token_ids, reply.logprobs) == (right.token_ids, right.logprobs)
+    assert sum(reply.usage.cached_tokens for reply in replies) == stats.cached_tokens >= 5 * 70
+    assert stats.used_pages == 0
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(monkeypatch):
+    monkeypatch.setattr(start, "available_memory", lambda: 100 << 20)
+    monkeypatch.setattr(start, "open_runner", lambda *_, **__: pytest.fail("it was loaded"))
+    with pytest.raises(fp.ForwardPassError, match="only 100 MiB"):
+        fp.LLM(tiny.path())
+
+
+@pytest.mark.parametrize("setting", [{"context": 0}, {"threads": 1.5}, {"kv": "f8"}])
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(fp.ForwardPassError, match=next(iter(setting))):
+        fp.LLM(tiny.path(), **setting)
+
+
+def test_the_benchmarks_run(monkeypatch):
+    for module, name in [(serving, "LONG"), (serving, "HISTORY"), (drafting, "TOKENS")]:
+        monkeypatch.setattr(module, name, 20)
+    monkeypatch.setattr(memory, "REQUESTS", 16)
+    settings = {"model": tiny.path("mistral"), "threads": 1}
+    figures = {
+        figure.name: figure.median
+        for suite in (serving, drafting, memory)
+        for figure in suite.measure(settings, runs=1)
+    }
+    assert figures["decode after 128, 8 sequences"] > 0
+    assert figures["prose, drafting"] > 0
+    assert figures["memory after 16 requests"] > 0
+    assert figures["memory after 10 windows of 20"] > 0
