@@ -1,12 +1,21 @@
-"""Speculation against plain decode, on a rewrite and on free prose. --draft names the source."""
+"""Speculation against plain decode, on a rewrite and on free prose. --draft names the source.
 
-from collections.abc import Iterable
+A model with no chat template, such as one with random weights, can't do the tasks. It is made to
+say a fixed answer instead, with a made-up token for each word.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from forwardpass.arrays import Floats
 from forwardpass.bench.figures import Figure
 from forwardpass.bench.serving import load
+from forwardpass.engine.job import Job
 from forwardpass.errors import EngineError
-from forwardpass.llm.facade import service_of
+from forwardpass.llm.facade import LLM, service_of
 
 TOKENS = 200
 
@@ -27,37 +36,106 @@ def summarize_orders(orders, tax_rate=0.2):
     average = total / len(orders)
     return {"total": round(total, 2), "average": round(average, 2), "largest": largest[0]}
 '''
-TASKS: dict[str, tuple[str, dict[str, Any]]] = {
-    "rewrite": (
+# SmolLM2-1.7B's answer. Small models repeat phrases, and each repeat tempts a wrong draft.
+_STORY = """\
+Once upon a time, in a quaint little town, there was a lighthouse that stood tall and proud, its
+beam shining like a beacon to guide the weary sailors. The lighthouse was the keeper's home, and
+the keeper, a man named Smol, had been tending it for years. Smol was a solitary man, content in
+his solitude. He had no family, no friends, no one to share his stories with. He was a lighthouse
+keeper, the keeper of the light, the guardian of the sea. One day, while he was sweeping the floor,
+he found a bottle. It was old and dusty, and it had a strange, foreign letter in it. The letter was
+old and yellowed, and it was filled with a language that Smol had never seen before. Smol was
+intrigued. He had never seen anything like this before. He carefully opened the letter and read it.
+""".replace("\n", " ")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    prompt: str
+    temperature: float
+    fixed_answer: str
+
+
+TASKS = [
+    Task(
+        "rewrite",
         f"Rename the variable `price` to `cost`. Reply with the code.\n\n```python\n{_CODE}```",
-        {"temperature": 0},
+        0,
+        re.sub(r"\bprice", "cost", _CODE),
     ),
-    "prose": (
+    Task(
+        "prose",
         "Write a long story about a lighthouse keeper who finds a message in a bottle.",
-        {"temperature": 0.7, "top_p": 0.9, "seed": 0},
+        0.7,
+        _STORY,
     ),
-}
+]
 
 
 def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
     with load(settings, draft=None) as plain, load(settings) as drafting:
-        engine = service_of(drafting).engine
-        for task, (prompt, sampling) in TASKS.items():
-            options = {**sampling, "max_tokens": TOKENS, "thinking": False}
+        service = service_of(drafting)
+        answer, note = (_chat, "") if service.vocabulary.templates else (_recite, " (fixed answer)")
+        for task in TASKS:
             slow, fast, accepted = [], [], []
             for _ in range(runs):
-                before = engine.stats()
-                expected, reply = plain.chat(prompt, **options), drafting.chat(prompt, **options)
-                after = engine.stats()
-                if reply.token_ids != expected.token_ids:
-                    raise EngineError("drafting changed the answer; please report this as a bug")
-                slow.append(expected.timings.tokens_per_second)
-                fast.append(reply.timings.tokens_per_second)
+                before = service.engine.stats()
+                expected, plain_rate = answer(plain, task)
+                tokens, rate = answer(drafting, task)
+                after = service.engine.stats()
+                if tokens != expected:
+                    raise EngineError("Drafting changed the answer; please report this as a bug.")
+                slow.append(plain_rate)
+                fast.append(rate)
                 right = after.accepted_tokens - before.accepted_tokens
                 accepted.append(100 * right / max(1, after.drafted_tokens - before.drafted_tokens))
-            yield Figure(f"{task}, plain", "tokens/s", slow)
-            yield Figure(f"{task}, drafting", "tokens/s", fast)
-            yield Figure("  drafts accepted", "%", accepted)
-            yield Figure(
-                "  drafting ÷ plain", "×", [b / a for a, b in zip(slow, fast, strict=True)]
-            )
+            ratios = [b / a for a, b in zip(slow, fast, strict=True)]
+            yield Figure(f"{task.name}{note}, plain", "tokens/s", slow)
+            yield Figure(f"{task.name}, drafting", "tokens/s", fast)
+            yield Figure(f"{task.name}, drafts accepted", "%", accepted)
+            yield Figure(f"{task.name}, drafting ÷ plain", "×", ratios)
+
+
+def _chat(llm: LLM, task: Task) -> tuple[list[int], float]:
+    """The answer's tokens, and how many came in a second."""
+    reply = llm.chat(
+        task.prompt, temperature=task.temperature, seed=0, max_tokens=TOKENS, thinking=False
+    )
+    return reply.token_ids, reply.timings.tokens_per_second
+
+
+def _recite(llm: LLM, task: Task) -> tuple[list[int], float]:
+    engine = service_of(llm).engine
+
+    def encode(text: str) -> list[int]:
+        words = re.findall(r" ?[^\W_]+| ?\S|\s+(?= \S)|\s+", text)
+        return [zlib.crc32(word.encode()) % engine.model.vocab_size for word in words]
+
+    recital = _Recital(encode(task.fixed_answer)[:TOKENS])
+    job = engine.submit(Job(encode(task.prompt), [recital]))
+    engine.wait(job)
+    assert job.done_at and job.prefilled_at
+    return recital.tokens, (recital.said - 1) / (job.done_at - job.prefilled_at)
+
+
+@dataclass
+class _Recital:
+    """A generation that says `tokens`, whatever the logits."""
+
+    tokens: list[int]
+    said: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.said == len(self.tokens)
+
+    def advance(self, logits: Floats | None) -> int:
+        self.said += 1
+        return self.tokens[self.said - 1]
+
+    def forced(self) -> Sequence[int]:
+        return ()
+
+    def run_out_of_context(self) -> None:
+        del self.tokens[self.said :]

@@ -33,7 +33,8 @@ def together(llm: LLM, length: int, runs: int, windows: int) -> Iterator[Figure]
         summed += _decode_rates(llm, SEQUENCES, length, windows)
     yield Figure(f"decode after {length}, 1 sequence", "tokens/s", alone)
     yield Figure(f"decode after {length}, {SEQUENCES} sequences", "tokens/s", summed)
-    yield Figure("  together ÷ alone", "×", [b / a for a, b in zip(alone, summed, strict=True)])
+    ratios = [b / a for a, b in zip(alone, summed, strict=True)]
+    yield Figure(f"decode after {length}, {SEQUENCES} ÷ 1", "×", ratios)
 
 
 def next_turn(llm: LLM, runs: int) -> Iterator[Figure]:
@@ -46,7 +47,7 @@ def next_turn(llm: LLM, runs: int) -> Iterator[Figure]:
         warm.append(second.timings.time_to_first_token)
     yield Figure(f"first token after {HISTORY} tokens, cold", "s", cold)
     yield Figure(f"first token of a next turn of {TURN}", "s", warm)
-    yield Figure("  cold ÷ warm", "×", [a / b for a, b in zip(cold, warm, strict=True)])
+    yield Figure("first token, cold ÷ warm", "×", [a / b for a, b in zip(cold, warm, strict=True)])
 
 
 def load(settings: dict[str, Any], **changes: Any) -> LLM:
