@@ -10,7 +10,7 @@ from forwardpass.errors import ModelError
 from forwardpass.text.added import AddedToken, AddedTokens
 from forwardpass.text.pipeline import pipeline_encoder, steps
 from forwardpass.text.spelling import SPACE
-from forwardpass.text.vocabulary import SpacePrefix, Vocabulary
+from forwardpass.text.vocabulary import SpacePrefix, Vocabulary, valid_ids
 
 _MOST_UNUSED_IDS = 1 << 16
 
@@ -45,8 +45,8 @@ def folder_vocabulary(file: Path) -> Vocabulary:
     configs = [config, config.get("text_config") or {}]
     configs.append(read_settings(folder / "generation_config.json"))
     for role in ("bos", "eos"):  # GPT-2 names them nowhere else
-        if role not in roles and (id := config.get(f"{role}_token_id")) in list(added):
-            roles[role] = id
+        for id in valid_ids([config.get(f"{role}_token_id")], len(tokens)) & added.keys():
+            roles.setdefault(role, id)
     ends = [roles.get("eos"), *(id for c in configs for id in _listed(c.get("eos_token_id")))]
     return replace(
         base,
@@ -54,7 +54,7 @@ def folder_vocabulary(file: Path) -> Vocabulary:
         added=AddedTokens(added.values()),
         roles=roles,
         adds_bos_to_chats=False,
-        listed_end_tokens=frozenset(id for id in ends if id in range(len(tokens))),
+        listed_end_tokens=valid_ids(ends, len(tokens)),
         templates=_templates(folder, settings),
     )
 

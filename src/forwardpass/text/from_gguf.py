@@ -11,7 +11,7 @@ from forwardpass.text.added import AddedToken, AddedTokens
 from forwardpass.text.pipeline import pipeline_encoder
 from forwardpass.text.pretokenizers import pre_tokenizer
 from forwardpass.text.spelling import SPACE
-from forwardpass.text.vocabulary import SpacePrefix, Vocabulary
+from forwardpass.text.vocabulary import SpacePrefix, Vocabulary, valid_ids
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
@@ -48,8 +48,8 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     added = _sort_out(tokens, fields, phi3=_is_phi3(metadata))
     roles = {"unk": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
     roles |= {role: fields[key] for role, key in ROLE_KEYS.items() if key in fields}
-    roles = {role: id for role, id in roles.items() if id in range(len(tokens))}
-    ends = [roles.get("eos"), roles.get("eot"), roles.get("eom"), *fields.get("eos_token_ids", [])]
+    roles = {role: id for role, id in roles.items() if valid_ids([id], len(tokens))}
+    ends = [*map(roles.get, ("eos", "eot", "eom")), *fields.get("eos_token_ids", [])]
 
     usual_bos = pre_tokenizer(fields.get("pre", "")).adds_bos if kind == "gpt2" else kind != "t5"
     adds_bos = bool(fields.get("add_bos_token", usual_bos)) or kind == "gemma4"
@@ -63,7 +63,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         roles=roles,
         adds_bos=adds_bos,
         adds_bos_to_chats=adds_bos,  # some files' templates were edited to rely on it
-        listed_end_tokens=frozenset(id for id in ends if id in range(len(tokens))),
+        listed_end_tokens=valid_ids(ends, len(tokens)),
         templates={
             key.removeprefix(TEMPLATE)[1:] or "default": source
             for key, source in metadata.items()

@@ -12,7 +12,7 @@ ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,4}/?"  # bounded, or a model that likes line breaks would never get past it
 
 # JSON on one line, with or without a space after each comma and colon.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Lark:
@@ -48,7 +48,7 @@ class Lark:
         return " ".join(quoted(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
 
     def json(self, schema: dict[str, Any]) -> str:
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_LAYOUT})}")
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': JSON_LAYOUT})}")
 
     def text_without(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text that matches the terminal `text` and does not hold `marker`."""

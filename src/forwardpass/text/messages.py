@@ -44,7 +44,8 @@ def plain_data(value: Any, field: str, depth: int = 0) -> Any:
         return {checked_text(str(k), field): plain_data(v, field, depth + 1) for k, v in items}
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [plain_data(item, field, depth + 1) for item in value]
-    raise RequestError(f"{field} may hold only text and JSON, not {type(value).__name__}", field)
+    kind = type(value).__name__
+    raise RequestError(f"{field} may hold only text and JSON, not images or objects: {kind}", field)
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

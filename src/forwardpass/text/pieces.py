@@ -39,7 +39,7 @@ Piece = Reasoning | Content | CallDelta
 
 class Output:
     def __init__(self) -> None:
-        # A "header" is what stands between the messages of a reply that has several.
+        # A "header" is what stands between reasoning and answer, or between gpt-oss's messages.
         self.phase: Literal["reasoning", "header", "content", "calls"] = "content"
         self.calls: list[ToolCall] = []
         self.thoughts = 0  # how often reasoning has begun

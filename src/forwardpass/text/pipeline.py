@@ -33,8 +33,9 @@ def pipeline_encoder(spec: Mapping[str, Any]) -> Callable[[str], list[int]]:
 def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     """The steps of a normalizer, pre-tokenizer, post-processor or decoder, sequences unpacked."""
     if stage and stage["type"] == "Sequence":
-        for step in next(value for value in [*stage.values(), []] if isinstance(value, list)):
-            yield from steps(step)
+        for key in ("normalizers", "pretokenizers", "processors", "decoders"):
+            for step in stage.get(key, []):
+                yield from steps(step)
     elif stage:
         yield stage
 

@@ -52,11 +52,11 @@ _KNOWN = {
     "gpt-2 mpt olmo phi-2": PreTokenizer((GPT2,)),
     "smollm starcoder refact command-r": PreTokenizer((r"\p{N}", GPT2)),
     "falcon": PreTokenizer((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]")),
-    "llama-bpe llama3 llama-v3 falcon3 pixtral lfm2": PreTokenizer((_LLAMA3,), True, True),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer((_LLAMA3,), True, True),
     "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_words(r"\p{N}"),)),
     "qwen35": PreTokenizer((_words(r"\p{N}", letters=r"\p{L}\p{M}"),)),
-    "tekken": PreTokenizer((_cased_words(r"\p{N}"),), True, True),
+    "tekken pixtral": PreTokenizer((_cased_words(r"\p{N}"),), True, True),
     "gpt-4o llama4": PreTokenizer((_cased_words(r"\p{N}{1,3}", f"{_SUFFIX}?"),)),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     "deepseek-llm": PreTokenizer(

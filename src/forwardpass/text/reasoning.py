@@ -17,13 +17,18 @@ class ReasoningStyle:
         return text.rfind(self.opener) > text.rfind(self.closer)
 
     def read(self, text: Cursor, out: Output) -> Parse[None]:
-        """From after the opener to after the closer."""
+        """From after the opener to the answer."""
         out.phase = "reasoning"
         out.thoughts += 1
         yield from text.accept(self.opener)  # some models repeat the one in their prompt
         yield from text.space()
         yield from text.until([self.closer], out.reasoning, trim=True)
+        out.phase = "header"
+        for _ in range(2):  # a blank line still counts as reasoning
+            text.take((yield from text.peek()) == "\n")
+        yield from text.peek()
         out.phase = "content"
+        yield from text.space()
 
 
 THINK_TAGS = ReasoningStyle("<think>", "</think>", "\n</think>\n\n", True)

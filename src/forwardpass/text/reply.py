@@ -6,7 +6,7 @@ from typing import Literal
 
 from forwardpass.text.cursor import Cursor, Parse
 from forwardpass.text.dialects.dialect import Dialect
-from forwardpass.text.pieces import CallDelta, Content, Output, Piece, ToolCall
+from forwardpass.text.pieces import Content, Output, Piece, Reasoning, ToolCall
 from forwardpass.text.reasoning import ReasoningStyle
 from forwardpass.text.stream import Decoder, StopMatcher
 from forwardpass.text.tools import Offer
@@ -37,7 +37,6 @@ class ReplyFormat:
         if style and self.start != "continued":
             if self.start == "reasoning" or (yield from text.accept(style.opener)):
                 yield from style.read(text, out)
-                yield from text.space()
                 text.mark()
             text.rewind()
         if self.drops_space and not out.thoughts:
@@ -58,6 +57,7 @@ class ReplyReader:
         self._text, self._out = Cursor(), Output()
         self._parser = format.read(self._text, self._out) if format else None
         self._most_calls = 1 if format and not format.offer.parallel else None
+        self._calls_begun = 0  # before the reply was done
         self._undecided_tokens = 0  # read so far with no outcome: perhaps the start of a marker
         self.reasoning_tokens = 0  # with the markers around it
         self._advance("")
@@ -65,7 +65,7 @@ class ReplyReader:
     @property
     def calls(self) -> list[ToolCall]:
         """The finished ones."""
-        return self._out.calls[: self._most_calls]
+        return self._out.calls[: self._calls_begun]
 
     @property
     def stop_string(self) -> str | None:
@@ -81,10 +81,9 @@ class ReplyReader:
         return self._out.phase == "reasoning"
 
     def feed(self, token: int) -> list[Piece]:
-        before = self._out.phase
         pieces = self._advance(self._decoder.feed(token))
         self._undecided_tokens += 1
-        if before in ("reasoning", "header") or self._out.phase in ("reasoning", "header"):
+        if self._out.phase in ("reasoning", "header"):
             self.reasoning_tokens += self._undecided_tokens
             self._undecided_tokens = 0
         elif pieces:
@@ -93,7 +92,7 @@ class ReplyReader:
 
     def finish(self, cut_short: bool) -> list[Piece]:
         """Gives up what was held back. A call that a limit has `cut_short` stays unfinished."""
-        if self.done or (cut_short and self._out.phase == "calls"):
+        if self.done or (cut_short and self._out.phase in ("header", "calls")):
             pieces = []
         else:
             self._text.ended = True
@@ -120,12 +119,14 @@ class ReplyReader:
         for piece in self._out.take():
             if self.stop_string is not None:
                 break
-            if not isinstance(piece, Content):
-                if isinstance(piece, CallDelta) and piece.index == self._most_calls:
-                    break
+            if isinstance(piece, Content):
+                if not self.done and (clear := self._stops.feed(piece.text)):
+                    pieces.append(Content(clear))
+            elif isinstance(piece, Reasoning):
+                pieces.append(piece)
+            elif piece.index != self._most_calls:
+                self._calls_begun = piece.index + 1
                 pieces += [*self._held_content(), piece]
-            elif clear := self._stops.feed(piece.text):
-                pieces.append(Content(clear))
         return pieces
 
     def _held_content(self) -> list[Piece]:

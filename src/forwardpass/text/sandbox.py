@@ -6,9 +6,10 @@ go are checked before they run.
 """
 
 import re
+import string
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
@@ -30,7 +31,7 @@ _MULTIPLYING = {
     *("batch", "slice", "round", "to_bytes", "join", "replace", "translate", "fromkeys", "sum"),
     *("strip", "lstrip", "rstrip", "trim", "format", "format_map", "%"),
 }
-_WIDE_FORMAT = re.compile(r"%(\(.*?\))?[-+ #0-9.]{0,20}(\*|\d{4})|:[^{}]{0,20}(\{|\d{4})")
+_PERCENT_SPEC = re.compile(r"%(?:\([^%]*\))?([-+ #0-9.*]*)")
 
 
 class _Budget:
@@ -57,7 +58,9 @@ class _Budget:
             size += sys.getsizeof(item)
             if isinstance(item, dict):
                 pending += [*item, *item.values()]
-            elif isinstance(item, list | tuple | range | _DICT_VIEWS):
+            elif not isinstance(item, str) and isinstance(
+                item, list | tuple | range | ItemsView | KeysView | ValuesView
+            ):
                 pending += item
         return size
 
@@ -75,7 +78,6 @@ class _Budget:
             raise SecurityError("it takes too much memory")
 
 
-_DICT_VIEWS = type({}.items()) | type({}.values()) | type({}.keys())
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
@@ -94,14 +96,22 @@ def _charged_items(context: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 def _check_product(name: str, subject: Any, arguments: Iterable[Any]) -> None:
     budget = _budget.get()
-    if name in ("format", "format_map", "%") and _WIDE_FORMAT.search(str(subject)):
+    formats = name in ("format", "format_map", "%")
+    if formats and any(re.search(r"[*{]|\d{4}", spec) for spec in _specs(str(subject), name)):
         raise SecurityError("it pads too widely")
     for argument in arguments:
-        if isinstance(argument, int) and abs(argument) > _MAX_WIDTH and name[0] not in "f%":
+        if isinstance(argument, int) and abs(argument) > _MAX_WIDTH and not formats:
             raise SecurityError(f"it calls {name} with {argument}")
         factor = abs(argument) if isinstance(argument, int) else budget.weigh(argument)
         if min(factor, budget.largest) * budget.weigh(subject) > budget.left:
             raise SecurityError("it takes too much memory")
+
+
+def _specs(format: str, name: str) -> list[str]:
+    """The parts of a format string that give widths."""
+    if name == "%":
+        return _PERCENT_SPEC.findall(format)
+    return [spec for _, _, spec, _ in string.Formatter().parse(format) if spec]
 
 
 def _listed(value: Any) -> Any:
@@ -115,7 +125,8 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def metered(*args: Any, **kwargs: Any) -> Any:
         if name in _MULTIPLYING:
             args = tuple(map(_listed, args))
-            _check_product(name, args[skipped], [*args[skipped + 1 :], *kwargs.values()])
+            operation = "%" if name == "format" else name
+            _check_product(operation, args[skipped], [*args[skipped + 1 :], *kwargs.values()])
         _budget.get().charge(result := function(*args, **kwargs))
         return result
 

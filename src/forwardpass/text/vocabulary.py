@@ -139,6 +139,11 @@ class Vocabulary:
         raise RequestError(f"token id {id} is out of range: ids run from 0 to {self.size - 1}")
 
 
+def valid_ids(values: Iterable[object], size: int) -> frozenset[int]:
+    """Files write null or -1 for a token that the model lacks."""
+    return frozenset(id for id in values if isinstance(id, int) and 0 <= id < size)
+
+
 def checked_text(text: object, field: str) -> str:
     if not isinstance(text, str):
         raise RequestError(f"{field} must be a string, not {type(text).__name__}", field)

@@ -44,7 +44,7 @@ class Harmony(Dialect):
         """Reads one message, of any kind."""
         header = yield from _read_header(text, out)
         recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", header)
-        if recipient and offer.tools:
+        if recipient and offer.tools and header.endswith(_MESSAGE):
             out.begin_call(checked_name(recipient[1]))
             yield from scan_value(text, out.arguments)
             end_call(text, out)
@@ -52,13 +52,14 @@ class Harmony(Dialect):
         elif f"{_CHANNEL}analysis" in header:
             yield from HARMONY.read(text, out)
         else:
+            yield from text.peek()  # the header's last token is not yet part of the answer
             out.phase = "content"
             yield from text.until(_ENDS, out.content)
 
     def calls_rule(self, lark: Lark, offer: Offer) -> str:
         """One call: `<|call|>` ends the reply."""
         channel, message = lark.markup(f"{_CHANNEL}commentary"), lark.markup(_MESSAGE)
-        kind = f'(" "? ({lark.markup(_CONSTRAIN)})? "json")?'
+        kind = f'((" " | " "? {lark.markup(_CONSTRAIN)}) "json")?'
         calls = []
         for name, schema in offer.schemas().items():
             recipient = f'" to=functions." {quoted(name)}'
@@ -86,4 +87,6 @@ def _read_header(text: Cursor, out: Output) -> Parse[str]:
         header += text.take(1)
         if len(header) > _LONGEST_HEADER:
             raise Malformed
+    if not header.endswith(_MESSAGE) and not header.startswith("<|"):
+        raise Malformed
     return header

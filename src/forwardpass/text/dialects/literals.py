@@ -1,6 +1,7 @@
 """Reads values written as JSON or as Python, and calls written as JSON objects."""
 
 import ast
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from forwardpass.text.pieces import Output, from_json, to_json
 from forwardpass.text.tools import Offer
 
 COMMA = "/, ?/"
+_ESCAPES = "\\'\"abfnrtvxuUN0123"
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -47,6 +49,8 @@ def parse_value(source: str) -> object:
     """JSON, a Python literal, or a mixture of the two."""
     with suppress(Malformed):
         return from_json(source)
+    # Python keeps the backslash of an unknown escape, but it would print a warning.
+    source = re.sub(r"\\(.)", lambda m: m[0] if m[1] in _ESCAPES else "\\" + m[0], source)
     try:
         tree = _JsonWords().visit(ast.parse(source.strip(), mode="eval"))
         return from_json(to_json(ast.literal_eval(tree)))

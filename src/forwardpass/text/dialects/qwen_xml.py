@@ -9,7 +9,6 @@
 </tool_call>
 """
 
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,6 @@ from forwardpass.text.tools import Offer, Schema
 
 _PARAMETER, _END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
 _TYPE_NAMES = {
-    str: {"string"},
     bool: {"boolean"},
     int: {"integer", "number"},
     float: {"integer", "number"},
@@ -48,7 +46,7 @@ class QwenXml(Dialect):
             key = yield from text.span(r"[^>\n]")
             yield from text.expect(">")
             out.arguments(f"{comma}{to_json(key)}: ")
-            yield from _read_argument(text, out, _types(offer.parameters(name) or {}, key))
+            yield from _read_argument(text, out, _cases(offer.parameters(name) or {}, key))
             comma = ", "
         out.arguments("}")
         end_call(text, out)
@@ -64,20 +62,15 @@ class QwenXml(Dialect):
         return lark.repeated(call, rf'"\n" {lark.markup(self.opener)}', offer.parallel)
 
 
-def _read_argument(text: Cursor, out: Output, types: set[str]) -> Parse[None]:
-    if types == {"string"}:
+def _read_argument(text: Cursor, out: Output, cases: list[Schema]) -> Parse[None]:
+    if cases and all(map(_is_string, cases)):
         out.arguments('"')
         yield from _read_raw(text, out.string)
         out.arguments('"')
         return
     parts: list[str] = []
     yield from _read_raw(text, parts.append)
-    value: object = "".join(parts)
-    with suppress(Malformed):
-        parsed = parse_value("".join(parts))
-        if not isinstance(parsed, str) and ("string" not in types or types & _type_of(parsed)):
-            value = parsed
-    out.arguments(to_json(value))
+    out.arguments(to_json(_typed("".join(parts), cases)))
 
 
 def _read_raw(text: Cursor, emit: Emit) -> Parse[None]:
@@ -91,23 +84,36 @@ def _read_raw(text: Cursor, emit: Emit) -> Parse[None]:
     raise Malformed
 
 
-def _type_of(value: object) -> set[str]:
-    return _TYPE_NAMES[type(value)]
-
-
-def _types(root: Schema, key: str) -> set[str]:
-    """The types that the argument may have."""
+def _typed(raw: str, cases: list[Schema]) -> object:
+    """What `raw` reads as, unless the schema wants it as a string."""
     try:
-        cases = [
+        value = parse_value(raw)
+    except Malformed:
+        return raw
+    if isinstance(value, str) or any(case.get("const") == raw for case in cases):
+        return raw
+    fits = any(
+        case["const"] == value if "const" in case else case["type"] in _TYPE_NAMES[type(value)]
+        for case in cases
+    )
+    return raw if any(map(_is_string, cases)) and not fits else value
+
+
+def _is_string(case: Schema) -> bool:
+    return isinstance(case["const"], str) if "const" in case else case["type"] == "string"
+
+
+def _cases(root: Schema, key: str) -> list[Schema]:
+    """What the argument may be, as far as the schema says."""
+    try:
+        return [
             case
             for arguments in schemas.cases(root, root)
             if key in arguments.get("properties", {})
             for case in schemas.cases(arguments["properties"][key], root)
         ]
-        types = [_type_of(case["const"]) if "const" in case else {case["type"]} for case in cases]
     except (RequestError, TypeError, AttributeError):  # only strict schemas have been checked
-        types = []
-    return set().union(*types) or set(schemas.TYPES)
+        return []
 
 
 def _argument_rule(lark: Lark, root: Schema, key: str, schema: Any) -> str:
@@ -116,7 +122,7 @@ def _argument_rule(lark: Lark, root: Schema, key: str, schema: Any) -> str:
     for case in schemas.cases(schema, root):
         if isinstance(case.get("const"), str):
             values.append(quoted(case["const"] + end))
-        elif case.get("type") == "string" and "const" not in case:
+        elif _is_string(case):
             values.append(lark.text_until(end, schemas.string_terminal(lark, case)))
         else:
             values.append(f"{schemas.python_or_json_rule(lark, root, case)} {quoted(end)}")
