@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import re
@@ -146,7 +147,8 @@ HERMES_PING = '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'
         ),
         (
             "llama3",
-            '<|python_tag|>{"type": "function", "name": "ping", "parameters": {}}; {"name": "ping"}',
+            '<|python_tag|>{"type": "function", "name": "ping", "parameters": {}}'
+            '; {"name": "ping"}',
             "",
             "",
             [PING, PING],
@@ -185,7 +187,8 @@ HERMES_PING = '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'
         ),
         (
             "gpt-oss",
-            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.ping <|constrain|>json<|message|>{}",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.ping <|constrain|>json<|message|>{}",
             "",
             "Wait.",
             [PING],
@@ -340,7 +343,7 @@ def test_damaged_calls_never_raise_and_ignore_the_cuts(name):
             text = text[:at] + rng.choice(["", *scraps]) + text[at + rng.choice([0, 1, 5, 999]) :]
         data, cut_short = text.encode(), rng.random() < 0.3
         cuts = [0, *sorted(rng.choices(range(len(data) + 1), k=20)), len(data)]
-        chunks = [data[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]
+        chunks = [data[a:b] for a, b in itertools.pairwise(cuts)]
         whole = read_chunks(prompt, [data], cut_short=cut_short)
         assert read_chunks(prompt, chunks, cut_short=cut_short) == whole, text
         for _, arguments in whole[2]:

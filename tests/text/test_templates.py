@@ -288,7 +288,8 @@ def test_the_templates_own_refusal_is_passed_on():
 
 
 def grown(start, step, then=""):
-    return f"{{% set n = namespace(v={start}) %}}{{% for i in range(99) %}}{{% set n.v = {step} %}}{{% endfor %}}{then}"
+    loop = f"{{% for i in range(99) %}}{{% set n.v = {step} %}}{{% endfor %}}"
+    return f"{{% set n = namespace(v={start}) %}}{loop}{then}"
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """The tools that a request offers to the model."""
 
+import copy
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from forwardpass.errors import RequestError
+from forwardpass.text.closed_schema import Schema as Schema
+from forwardpass.text.closed_schema import close_objects
 from forwardpass.text.messages import plain_data
-
-Schema = dict[str, Any]
 
 NAME = re.compile(r"[\w.:/-]{1,128}")
 
@@ -94,6 +95,7 @@ def _object(holder: dict[str, Any], key: str, where: str) -> dict[str, Any]:
 
 def _closed(parameters: Schema) -> Schema:
     """JSON Schema allows keys that it does not list, but a function takes no such arguments."""
+    close_objects(parameters := copy.deepcopy(parameters))
     if parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf", "additionalProperties"}:
         return parameters
     properties = dict(parameters.get("properties", {}))
