@@ -2,10 +2,13 @@ import logging
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 
+import forwardpass as fp
 from forwardpass.checkpoint.open import open_checkpoint
+from forwardpass.cli.main import execute
 from forwardpass.convert.cache import hint_at_quant, quantized
 from forwardpass.errors import RequestError
 
@@ -25,6 +28,14 @@ def head(source, quant="q8_0"):
 def test_the_second_load_reuses_the_first(models, caplog):
     assert head(tiny.path()) == head(tiny.path(), "Q8_0")
     assert len(caplog.messages) == len(list(models.iterdir())) == 1
+
+
+def test_quant_at_load_equals_the_commands_file(models, tmp_path):
+    file = str(tmp_path / "m.gguf")
+    assert execute(["quantize", "-m", str(tiny.path()), "--quant", "q4_0", "-o", file]) == 0
+    with fp.LLM(tiny.path(), quant="q4_0", threads=1) as a, fp.LLM(file, threads=1) as b:
+        np.testing.assert_array_equal(a.logits([1, 2, 3]), b.logits([1, 2, 3]))
+        assert a.render("Hi") == b.render("Hi")
 
 
 def test_a_changed_source_replaces_its_file(models, tmp_path):

@@ -35,8 +35,8 @@ def test_every_family_survives_the_trip(family, tmp_path):
     assert passes.errors(passes.logits(exact, IDS), expected).max() < 1e-4
     rounded = exported(exact, "q8_0", tmp_path / "q8_0.gguf")
     before, after = open_checkpoint(exact).tensors, open_checkpoint(rounded).tensors
-    for name, tensor in before.items():
-        assert passes.errors(after[name].floats().ravel(), tensor.floats().ravel()) < 0.007
+    for name in (name for name, tensor in after.items() if tensor.type != "F32"):
+        assert passes.errors(after[name].floats().ravel(), before[name].floats().ravel()) < 0.007
     # Random recurrent layers and routers make much of a small change.
     assert 0 < np.median(passes.errors(passes.logits(rounded, IDS), expected)) < 0.15
 
@@ -109,6 +109,21 @@ def test_the_mix_of_a_model_with_24_layers():
     expected = {f"blk.{i}.{part}.weight": "Q6_K" for i in layers for part in ("attn_v", "ffn_down")}
     expected |= {"token_embd.weight": "Q6_K", "odd.weight": "Q5_0", "odder.weight": "F16"}
     assert {name: kind for name, kind in types.items() if kind != "Q4_K"} == expected
+
+
+def test_mxfp4_experts_stay_as_they_are(tmp_path):
+    config, rng = tiny.config("gpt-oss"), np.random.default_rng(0)
+    weights = tiny.weights(config)
+    for name in [name for name in weights if name.endswith("_proj")]:
+        experts, inputs, outputs = weights.pop(name).shape
+        blocks = (experts, outputs, inputs // 32)
+        weights[f"{name}_blocks"] = rng.integers(256, size=(*blocks, 16), dtype=np.uint8)
+        weights[f"{name}_scales"] = np.full(blocks, 122, np.uint8)
+    source = tiny.save(tmp_path / "source", config, weights)
+    exact = exported(source, "bf16", tmp_path / "a")
+    assert passes.errors(passes.logits(exact, IDS), passes.logits(source, IDS)).max() < 1e-4
+    types = types_in(exported(exact, "q8_0", tmp_path / "b"))
+    assert (types["blk.0.ffn_up_exps.weight"], types["blk.0.attn_q.weight"]) == ("MXFP4", "Q8_0")
 
 
 @pytest.mark.parametrize(("value", "remedy"), [(np.nan, "damaged"), (2.0**20, "as bf16")])
