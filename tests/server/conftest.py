@@ -3,14 +3,17 @@ from pathlib import Path
 
 import pytest
 import tiny
+from model_cases import write_adapter
 from serving import serve
 
 
 @pytest.fixture(scope="session")
-def server():
+def server(tmp_path_factory):
     """A tiny model with random weights. It needs a key, so every test passes the guards."""
     flags = ("--allow-origin=https://app.example", "--allow-host=llm.example")
-    with serve(tiny.path(), *flags, key="sesame") as server:
+    adapter = write_adapter(tmp_path_factory.mktemp("adapter"))
+    with serve(tiny.path(), *flags, f"--adapter=poet={adapter}", key="sesame") as server:
+        server.adapter = adapter
         yield server
 
 

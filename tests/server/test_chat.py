@@ -163,6 +163,7 @@ def test_what_real_clients_send(server, chat):
         {"role": "assistant", "content": "Once upon"},
     ]
     extra = {"top_k": -1, "typical_p": 1.0, "cache_prompt": True, "return_token_ids": True}
+    extra |= {"continue_final_message": True, "add_generation_prompt": False}
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "tools": [], "stop": []}
     reply = chat(messages, extra | saying(" a time"), max_tokens=-1, seed=-1, **harmless)
     prompt = server.send("/detokenize", {"tokens": reply.prompt_token_ids}).json["prompt"]

@@ -91,8 +91,20 @@ def test_tokenize_and_back(server):
     assert server.send("/tokenize", {"messages": HELLO}).json["tokens"][0] == tiny.START_OF_TURN
 
 
-def test_both_packages_list_the_model(server):
-    (model,) = server.openai.models.list()
-    assert (model.id, model.max_model_len) == ("tiny-llama", 2048)
-    assert [entry.id for entry in server.anthropic.models.list()] == [model.id]
-    assert server.openai.models.retrieve("some/other").id == model.id
+def test_both_packages_list_the_model_and_its_adapter(server):
+    models = list(server.openai.models.list())
+    assert [(model.id, model.parent) for model in models] == [
+        ("tiny-llama", None),
+        ("poet", "tiny-llama"),
+    ]
+    assert [model.id for model in server.anthropic.models.list()] == ["tiny-llama", "poet"]
+    assert server.openai.models.retrieve("some/other").id == "tiny-llama"
+
+
+def test_a_models_name_selects_its_adapter(server):
+    create = server.openai.completions.create
+    base, tuned = (create(model=name, prompt="abc", seed=1) for name in ("other", "poet"))
+    with fp.LLM(tiny.path(), lora=server.adapter, threads=1) as llm:
+        expected = llm.generate("abc", seed=1, max_tokens=16).text
+    assert (tuned.model, tuned.choices[0].text) == ("poet", expected)
+    assert base.model == "tiny-llama" and base.choices[0].text != expected

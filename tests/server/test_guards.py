@@ -86,6 +86,7 @@ def test_an_allowed_origin_passes_its_preflight(server):
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"temperature": -1}, "temperature"),

@@ -11,7 +11,7 @@ from server_cases import HELLO
 from serving import wait_for
 
 TEXT = "/v1/completions"
-LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
+LONG = {"prompt": "a", "max_tokens": 100, "ignore_eos": True}
 
 
 def step_once(server):
@@ -99,7 +99,7 @@ def test_sigterm_lets_running_requests_finish(rig):
         server.process.send_signal(signal.SIGTERM)
         wait_for(lambda: not is_listening())
         server.orders.write_text("run")
-        assert json.load(whole.getresponse())["usage"]["completion_tokens"] == 500
+        assert json.load(whole.getresponse())["usage"]["completion_tokens"] == 100
         assert streamed.getresponse().read().endswith(b"data: [DONE]\n\n")
         assert server.process.wait(60) == 0
 

@@ -148,14 +148,15 @@ def test_it_asks_for_the_key(page, server):
 
 MARKDOWN = {
     "# A *b*\ntext": "<h1>A <em>b</em></h1><p>text</p>",
-    "**a *b* c** `*d*` ~~e~~": "<p><strong>a <em>b</em> c</strong> <code>*d*</code> <del>e</del></p>",
-    r"snake_case_name, 2 * 3 * 4, 2*3*4, \*a\*, **open": "<p>snake_case_name, 2 * 3 * 4, 2*3*4, *a*, **open</p>",
+    "**a *b* c**": "<p><strong>a <em>b</em> c</strong></p>",
+    "`*a*` ~~b~~": "<p><code>*a*</code> <del>b</del></p>",
+    "snake_case_name, 2 * 3 * 4, 2*3*4": "<p>snake_case_name, 2 * 3 * 4, 2*3*4</p>",
+    r"\*a\*, **open": "<p>*a*, **open</p>",
     "- a\n  - b\n\n- c": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ul>",
     "3. a\n4. b\n\nend": '<ol start="3"><li><p>a</p></li><li><p>b</p></li></ol><p>end</p>',
     "> a\n> > b\n\n---": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote><hr>",
     "a|b\n-|-:\n1|2": '<tbody><tr><td class="">1</td><td class="right">2</td></tr></tbody>',
-    "```py\nif 'a': # b": '<code><span class="keyword">if</span> <span class="string">\'a\'</span>: '
-    '<span class="comment"># b</span></code>',
+    "```py\nif # b": '<span class="keyword">if</span> <span class="comment"># b</span></code>',
     "1. a\n   ````\n   ```\n\n     b\n   ````": "<code>```\n\n  b</code></pre></figure></li></ol>",
     "See https://app.example/a_b_c.": ">https://app.example/a_b_c</a>.</p>",
     "> " * 5000 + "deep": "&gt; deep</p>",

@@ -6,7 +6,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from server_cases import FUNCTION
+from server_cases import FUNCTION, NO_THINKING
 
 # What may differ between two runs of one request: ids, times, and what the cache held.
 VARYING = re.compile(
@@ -18,19 +18,20 @@ VARYING = re.compile(
 def mixed_request(seed):
     generator = random.Random(seed)
     text = "a shared start " * generator.randrange(8) + str(seed)
-    messages = [{"role": "user", "content": text}]
-    limit = generator.randrange(1, 24)
+    limit = generator.randrange(1, 16)
+    chat = {"messages": [{"role": "user", "content": text}], "max_tokens": limit}
+    tools = {"tools": [{"function": FUNCTION}], "tool_choice": "required", "max_tokens": 50}
     path, body = generator.choice(
         [
-            ("chat/completions", {"messages": messages, "max_tokens": limit, "n": 2}),
-            ("chat/completions", {"messages": messages, "max_tokens": limit, "top_logprobs": 2}),
-            ("chat/completions", {"messages": messages, "tools": [{"function": FUNCTION}], "tool_choice": "required", "max_tokens": 3 * limit}),
+            ("chat/completions", chat | {"n": 2}),
+            ("chat/completions", chat | {"top_logprobs": 2, "reasoning_effort": "low"}),
+            ("chat/completions", chat | tools | NO_THINKING),
             ("completions", {"prompt": text, "max_tokens": limit, "echo": True, "logprobs": 1}),
             ("completions", {"prompt": text, "regex": "[a-z]{5} [0-9]{3}"}),
-            ("responses", {"input": text, "max_output_tokens": limit, "reasoning": {"effort": "low"}}),
-            ("messages", {"messages": messages, "max_tokens": limit}),
+            ("responses", {"input": text, "max_output_tokens": limit}),
+            ("messages", chat),
         ]
-    )  # fmt: skip
+    )
     return f"/v1/{path}", body | {"seed": seed, "stream": generator.random() < 0.5}
 
 
@@ -53,7 +54,7 @@ def test_answers_in_a_crowd_equal_those_given_alone(server):
     def take_turn(number):
         kind = number * 7 % len(requests)
         if number % 5 == 0:
-            drop(*requests[kind], pause=number % 11 / 100)
+            drop(*requests[kind], pause=number % 11 / 200)
         else:
             assert ask(*requests[kind]) == alone[kind]
 

@@ -3,11 +3,19 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import click
 
 from forwardpass.cli import terminal
-from forwardpass.cli.options import POSITIVE, Keywords, engine_options, option_group
+from forwardpass.cli.options import (
+    POSITIVE,
+    Keywords,
+    engine_options,
+    option_group,
+    ray_option,
+    replicas_option,
+)
 from forwardpass.server.settings import ServerSettings
 
 KEY_VARIABLE = "FORWARDPASS_API_KEY"
@@ -84,8 +92,16 @@ def _read_adapters(
         help="The most answers in progress; more get status 429.",
     ),
 )
+@ray_option
+@replicas_option
 def serve(
-    settings: Keywords, adapters: dict[str, str], host: str, port: int, access: Keywords
+    settings: Keywords,
+    adapters: dict[str, str],
+    host: str,
+    port: int,
+    access: Keywords,
+    address: str | None,
+    replicas: int | None,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, and a chat page."""
     from forwardpass.llm.facade import LLM
@@ -96,11 +112,18 @@ def serve(
         raise click.UsageError("--lora and --adapter exclude each other: name each with --adapter")
     settings["lora"] = adapters or settings["lora"]
     access["allowed_hosts"] += (host,)
+    limits = ServerSettings(**access)
 
-    with listening.listen(host, port) as listener, LLM(**settings) as llm:
-        app = create_app(llm, ServerSettings(**access))
+    with listening.listen(host, port) as listener, ExitStack() as stack:
+        if address:
+            from forwardpass.cluster.serving import deployed
+
+            name, app = stack.enter_context(deployed(listener, settings, limits, address, replicas))
+        else:
+            llm = stack.enter_context(LLM(**settings))
+            name, app = llm.name, create_app(llm, limits)
         if not (access["api_key"] or listening.is_loopback(listener)):
             terminal.aside("Anyone who can reach this machine can use the model: see --api-key.")
         url = listening.url_of(listener)
-        terminal.write(f"Serving {llm.name}\n  chat page  {url}\n  OpenAI API {url}/v1\n")
+        terminal.write(f"Serving {name}\n  chat page  {url}\n  OpenAI API {url}/v1\n")
         listening.run(app, listener)

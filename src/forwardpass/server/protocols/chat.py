@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from forwardpass.engine.sampling.logprobs import TokenLogprob
+from forwardpass.errors import RequestError
 from forwardpass.llm.request import Request
 from forwardpass.llm.results import Completion, Delta, ToolCallDelta
 from forwardpass.llm.service import Service
@@ -42,8 +43,12 @@ class ChatBody(ChoiceOptions, ChatOptions):
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    # vLLM's clients spell out what the last message's role already says.
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def request(self) -> Request:
+        self._check_continuation()
         limit = self.max_completion_tokens
         sampling = self.sampling(
             max_tokens=self.max_tokens if limit is None else limit,
@@ -59,6 +64,14 @@ class ChatBody(ChoiceOptions, ChatOptions):
             parallel_tool_calls=self.parallel_tool_calls,
             **self.reasoning_fields(self.reasoning_effort),
         )
+
+    def _check_continuation(self) -> None:
+        continues = bool(self.messages) and self.messages[-1].get("role") == "assistant"
+        implied = {"continue_final_message": continues, "add_generation_prompt": not continues}
+        for name, value in implied.items():
+            if getattr(self, name) not in (None, value):
+                rule = "a last message is continued if, and only if, it is the assistant's"
+                raise RequestError(f"{name} must be {str(value).lower()} here: {rule}", name)
 
 
 class ChatCall(ChoiceCall):

@@ -26,7 +26,7 @@ class Options(Fields):
         **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "best_of"), 1),
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "top_a"), 0),
         **dict.fromkeys(("dynatemp_range", "min_tokens"), 0),
-        "stop": "",
+        **dict.fromkeys(("stop", "grammar"), ""),
         "use_beam_search": False,
     }
 
