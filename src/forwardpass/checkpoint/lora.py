@@ -120,6 +120,11 @@ def _refuse_variants(label: str, config: Mapping[str, Any]) -> None:
     used = [option for option in _OTHER_MATHS if config.get(option)]
     if config.get("peft_type", "LORA") != "LORA":
         used.append(repr(config["peft_type"]))
+    start = str(config.get("init_lora_weights"))
+    if start.startswith(
+        ("pissa", "olora", "corda", "loftq", "lora_ga")
+    ):  # these change the base too
+        used.append(repr(start))
     if used:
         raise ModelError(
             f"{label} uses {used[0]}, but only plain LoRA and rsLoRA are supported; "

@@ -2,12 +2,19 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.lora import Adapter
+from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.errors import ModelError
+from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
 from forwardpass.models.loading.settings import Settings
+from forwardpass.models.loading.shelf import Shape, Shelf
+from forwardpass.models.loading.translation import Translation
 from forwardpass.models.loading.weights import Weights
 from forwardpass.models.model import GGUFForm, Model
 from forwardpass.models.registry import gguf_family, text_model
@@ -38,23 +45,40 @@ def load_model(
     A step's spans name their adapter by its key in `adapters`.
     """
     stored = Settings(checkpoint.metadata, checkpoint.name)
-    if checkpoint.format == "gguf":
-        family, translation = gguf_family(stored), None
-        prefix = f"{family.architecture}."
-        values = {
-            k.removeprefix(prefix): v for k, v in stored.values.items() if k.startswith(prefix)
-        }
-    else:
-        family, translation = text_model(stored)
-        prefix, values = f"{family.architecture}.", translation.metadata
-    settings = Settings(values, checkpoint.name, prefix)
+    source = (gguf_family(stored), None) if checkpoint.format == "gguf" else text_model(stored)
+    model = _build(*source, stored, Shelf(checkpoint.tensors, checkpoint.name), context, adapters)
+    _check_context(checkpoint.name, model, context or 0)
+    return model
+
+
+def outline(config: Mapping[str, Any]) -> GGUFForm:
+    """The GGUF settings and tensors that a config.json calls for, with zeros for weights."""
+    stored = Settings(config, "config.json")
+    return _build(*text_model(stored), stored, _Zeros({}, stored.label), None, None).gguf
+
+
+class _Zeros(Shelf):
+    def take(self, name: str, shape: Shape, raw: bool = False) -> Tensor:
+        return Tensor(name, shape, "F32", lambda: np.zeros(shape, np.float32).view(np.uint8))
+
+
+def _build(
+    family: Family,
+    translation: Translation | None,
+    stored: Settings,
+    shelf: Shelf,
+    context: int | None,
+    adapters: Mapping[str, Adapter] | None,
+) -> Model:
+    prefix = f"{family.architecture}."
+    own = {k.removeprefix(prefix): v for k, v in stored.values.items() if k.startswith(prefix)}
+    settings = Settings(translation.metadata if translation else own, stored.label, prefix)
     settings.require(_SWITCHED_OFF)
-    weights = Weights(checkpoint, family, translation, adapters or {})
-    metadata = {prefix + key: value for key, value in values.items()}
+    weights = Weights(shelf, family, translation, adapters or {})
+    metadata = {prefix + key: value for key, value in settings.values.items()}
     gguf = GGUFForm(family.architecture, metadata, weights.in_gguf_form)
     model = family.build(Loader(settings, weights, gguf, context))
     weights.check_all_used()
-    _check_context(checkpoint.name, model, context or 0)
     return model
 
 

@@ -19,7 +19,7 @@ from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.settings import Settings
 from forwardpass.models.loading.translation import Translation
 
-FAMILIES = {
+FAMILIES: dict[str, Family] = {
     family.architecture: family
     for module in (llama, qwen, qwen35, gemma, gemma4, phi3, gpt2, gpt_oss, lfm2)
     for family in module.FAMILIES

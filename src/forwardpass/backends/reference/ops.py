@@ -218,7 +218,7 @@ class NumpyOps:
 
     def _floats(self, tensor: Tensor) -> Floats:
         if tensor not in self._storage.weights:
-            self._storage.weights[tensor] = np.require(tensor.floats(), requirements="CA")
+            self._storage.weights[tensor] = np.require(tensor.floats(), requirements=["C", "A"])
         return self._storage.weights[tensor]
 
     def _operand(self, x: Array, other: Array | Tensor | float) -> Floats | np.float32:

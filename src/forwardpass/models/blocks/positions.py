@@ -64,7 +64,8 @@ class Rope:
 
     def __call__(self, positions: Ints) -> Floats:
         angles = np.outer(positions, self.frequencies)
-        return (np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude).astype(np.float32)
+        rotation = np.hstack([np.cos(angles), np.sin(angles)])
+        return np.asarray(rotation * self.magnitude, dtype=np.float32)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.models.blocks.positions import QueryGrowth
 from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
-from forwardpass.models.loading.names import STANDARD, Reader, Stored, experts
+from forwardpass.models.loading.names import STANDARD, Reader, Stored, as_stored, experts
 from forwardpass.models.loading.rope import add_rope, load_rope, rope_settings
 from forwardpass.models.loading.settings import Settings
 from forwardpass.models.loading.shelf import Shape, Shelf
@@ -86,7 +86,7 @@ def _with_window(to: Translation) -> Translation:
     return to
 
 
-def _mixtral(name: str, read: Reader = Shelf.take) -> Stored:
+def _mixtral(name: str, read: Reader = as_stored) -> Stored:
     """transformers saves the block as block_sparse_moe, or under its newer name."""
 
     def either(shelf: Shelf, name: str, shape: Shape) -> Tensor:

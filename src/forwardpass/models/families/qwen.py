@@ -6,7 +6,13 @@ from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
 from forwardpass.models.loading.rope import add_rope, load_rope, rope_settings
 from forwardpass.models.loading.settings import Settings
-from forwardpass.models.loading.translation import QKV_BIASES, Translation, translate_decoder
+from forwardpass.models.loading.translation import (
+    FULL,
+    QKV_BIASES,
+    SLIDING,
+    Translation,
+    translate_decoder,
+)
 from forwardpass.models.model import Model
 
 
@@ -50,6 +56,8 @@ def _translate(config: Settings, full_layers: int) -> Translation:
     config.require({"dual_chunk_attention_config": None})
     if config.flag("use_sliding_window", False) and "sliding_window" in to.config:
         to.add_windows([i >= full_layers for i in range(to.layers)])
+    else:
+        to.layer_types([FULL, SLIDING], [])  # refuses other kinds of layer
     return to
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -53,8 +54,9 @@ class Loader:
 
     @property
     def vocab_size(self) -> int:
-        rows = (1, *self.weights.stored_shape("token_embd.weight"), 1)[1]
-        return self.settings.count("vocab_size", rows)
+        if "vocab_size" in self.settings:
+            return self.settings.count("vocab_size")
+        return math.prod(self.weights.stored_shape("token_embd.weight")[:1])
 
     @property
     def heads(self) -> int:

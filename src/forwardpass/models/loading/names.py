@@ -12,10 +12,14 @@ from forwardpass.models.loading.shelf import Shape, Shelf, joined, moved
 Reader = Callable[[Shelf, str, Shape], Tensor]  # makes a tensor of this shape from a stored name
 
 
+def as_stored(shelf: Shelf, name: str, shape: Shape) -> Tensor:
+    return shelf.take(name, shape)
+
+
 @dataclass(frozen=True)
 class Stored:
     name: str
-    read: Reader = Shelf.take
+    read: Reader = as_stored
 
 
 # From a GGUF name, less its "blk.N.", to the stored one, less its layer. A pair that has no

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.lora import Adapter, Update
 from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.errors import ModelError
@@ -56,17 +55,17 @@ def _finder(
 class Weights:
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        shelf: Shelf,
         family: Family,
         translation: Translation | None,
         adapters: Mapping[str, Adapter],
     ) -> None:
         self.in_gguf_form: dict[str, Tensor] = {}  # all that has been taken
-        self._format = checkpoint.format
+        self._format = "safetensors" if translation else "gguf"
         self._translation = translation
         self._computed = translation.computed if translation else {}
-        self._shelf = Shelf(checkpoint.tensors, checkpoint.name)
-        self._find, other_parts = _finder(family, checkpoint.format, checkpoint.tensors)
+        self._shelf = shelf
+        self._find, other_parts = _finder(family, self._format, shelf.tensors)
         self._shelf.discard(other_parts)
         self._adapters = {name: _Updates(adapter, family) for name, adapter in adapters.items()}
 

@@ -1,0 +1,136 @@
+import gguf
+import numpy as np
+import passes
+import pytest
+import tiny
+from edited import in_gguf
+from model_cases import ADAPTERS, IDS, KEPT, adapter_weights, expected, write_adapter
+
+from forwardpass.checkpoint.lora import open_adapter
+from forwardpass.checkpoint.open import open_checkpoint
+from forwardpass.convert.export import export
+from forwardpass.convert.mix import find_mix
+from forwardpass.errors import ForwardPassError, ModelError
+
+each_case = pytest.mark.parametrize("case", ADAPTERS)
+each_base = pytest.mark.parametrize("base", [tiny.path, in_gguf])
+each_backend = pytest.mark.parametrize("backend", ["reference", "cpu"])
+Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+def adapted(base, adapter, scale=1.0, **options):
+    model = passes.load(base, adapters={"a": open_adapter(adapter, scale)})
+    return passes.logits(model, IDS, adapter="a", **options)
+
+
+@each_case
+@each_base
+def test_matches_peft(case, base, tmp_path):
+    logits = adapted(base(ADAPTERS[case][0]), write_adapter(tmp_path, case))
+    np.testing.assert_allclose(logits[KEPT], expected(case), atol=2e-4)
+
+
+@each_case
+def test_matches_peft_on_the_cpu_back_end(case, tmp_path):
+    logits = adapted(tiny.path(ADAPTERS[case][0]), write_adapter(tmp_path, case), backend="cpu")
+    assert np.median(passes.errors(logits[KEPT], expected(case))) < 0.035
+
+
+def write_gguf_adapter(path, architecture="llama"):
+    """The case "lora" as llama.cpp converts it: GGUF's names, and RoPE's pairs side by side."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 32)
+    for name, array in adapter_weights("lora").items():
+        module, factor, _ = name.removeprefix("base_model.model.").rsplit(".", 2)
+        if factor == "lora_B" and module.endswith(("q_proj", "k_proj")):
+            array = array.reshape(-1, 2, 8, 16).swapaxes(1, 2).reshape(array.shape)
+        writer.add_tensor(f"{names.get_name(module)}.weight.{factor.lower()}", array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@each_base
+def test_a_gguf_adapter(base, tmp_path):
+    logits = adapted(base("llama"), write_gguf_adapter(tmp_path / "adapter.gguf"))
+    np.testing.assert_allclose(logits[KEPT], expected("lora"), atol=2e-4)
+
+
+@each_backend
+def test_on_a_quantized_base(backend, tmp_path):
+    base = tmp_path / "base.gguf"
+    export(open_checkpoint(tiny.path("llama")), find_mix("q8_0"), base, 1, tokenizer=False)
+    logits = adapted(base, write_adapter(tmp_path), backend=backend)[KEPT]
+    assert np.median(passes.errors(logits, expected("lora"))) < 0.05
+    assert passes.errors(expected("llama"), expected("lora")).min() > 0.3
+
+
+@pytest.mark.parametrize(("rslora", "scale"), [(False, 2), (True, 8)])
+def test_rank_16_and_alpha_32(rslora, scale, tmp_path):
+    updates = open_adapter(write_adapter(tmp_path, use_rslora=rslora)).updates
+    up = updates["model.layers.0.self_attn.q_proj.weight"].up.floats()
+    np.testing.assert_array_equal(up, scale * adapter_weights("lora")[f"{Q_PROJ}.lora_B.weight"])
+
+
+def test_the_scale_multiplies_alpha(tmp_path):
+    base, folder = tiny.path("llama"), write_adapter(tmp_path / "whole")
+    halved = adapted(base, write_adapter(tmp_path / "half", lora_alpha=16))
+    np.testing.assert_array_equal(adapted(base, folder, 0.5), halved)
+    np.testing.assert_array_equal(adapted(base, folder, 0), passes.logits(base, IDS))
+
+
+@each_backend
+def test_each_row_of_a_batch_gets_its_own_adapter_and_the_same_bits(backend, tmp_path):
+    folders = {
+        "a": write_adapter(tmp_path / "a"),
+        "b": write_adapter(tmp_path / "b", "lora-embeddings"),
+    }
+    model = passes.load(
+        tiny.path("llama"), adapters={n: open_adapter(f) for n, f in folders.items()}
+    )
+    ids, chosen = IDS[:9], ["b", None, "a"]
+    alone = [passes.logits(model, ids, adapter=name, backend=backend) for name in chosen]
+    with passes.sequences(model, len(ids), 3, backend) as run:
+        together = run.run([run.span(ids, 0, i, name) for i, name in enumerate(chosen)])
+    np.testing.assert_array_equal(together, np.concatenate(alone))
+    np.testing.assert_array_equal(alone[1], passes.logits(tiny.path("llama"), ids, backend=backend))
+
+
+def test_an_adapter_for_another_base_is_refused_with_the_shapes(tmp_path):
+    with pytest.raises(ModelError, match=r"q_proj.* \[64, 16\] and \[16, 64\].* \[224, 224\]"):
+        adapted(tiny.path("qwen2"), write_adapter(tmp_path))
+    with pytest.raises(ModelError, match=r"\[64, 16\] and \[16, 160\] for .*layers\.1.*lacks"):
+        adapted(tiny.write(tmp_path / "base", num_hidden_layers=1), tmp_path)
+    with pytest.raises(ModelError, match="for 'gemma2', not 'llama'"):
+        adapted(tiny.path("llama"), write_gguf_adapter(tmp_path / "other.gguf", "gemma2"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        ({"lora_alpha": "many"}, "many"),
+        ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        ({"tensors": {f"{Q_PROJ}.lora_A.weight": np.ones((4, 64))}}, "one of the two factors"),
+        ({"tensors": {f"{Q_PROJ}.bias": np.ones(64)}}, "q_proj.bias"),
+    ],
+)
+def test_other_kinds_of_adapter_are_refused_by_name(changes, named, tmp_path):
+    with pytest.raises(ModelError, match=named):
+        open_adapter(write_adapter(tmp_path, **changes))
+
+
+def test_mix_ups(tmp_path):
+    with pytest.raises(ModelError, match=r"adapter_config\.json"):
+        open_adapter(tiny.path("llama"))
+    with pytest.raises(ModelError, match="is a LoRA adapter"):
+        passes.load(write_gguf_adapter(tmp_path / "adapter.gguf"))
+    with pytest.raises(ForwardPassError, match="finite"):
+        open_adapter(write_adapter(tmp_path), float("nan"))
