@@ -71,7 +71,7 @@ def test_only_the_model_is_downloaded_and_only_once(hub):
         == {"config.json", "tokenizer_config.json", "model.safetensors.index.json"} | shards
     )
     hub.requests = 0
-    assert start(hub, "me/float") == [opened, "without the client"]
+    assert start(hub, "https://huggingface.co/me/float") == [opened, "without the client"]
     shutil.rmtree(hub.root.parent / "home/hub/models--me--float/trees")  # as older clients leave it
     assert start(hub, "me/float") == [opened, "without the client"]
     assert hub.requests == 0

@@ -26,6 +26,7 @@ _COMPANIONS = re.compile(
     r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
     r"|tokenizer\.model|chat_template\.(json|jinja)|additional_chat_templates/\w+\.jinja"
 )
+_HUB_SITE = re.compile(r"^(https://)?(huggingface|hf)\.co/")  # as pasted from a browser
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -48,12 +49,14 @@ def with_store(
 ) -> T:
     """`read` of the folder or hub repository that `model` names, and of what follows its colon."""
     text = os.fspath(model)
-    source, colon, tag = text.rpartition(":")
-    if not colon or os.path.isdir(os.path.expanduser(text)):
+    source, colon, tag = _HUB_SITE.sub("", text).rpartition(":")
+    if os.path.isdir(os.path.expanduser(text)):
         source, tag = text, ""
+    elif not colon:
+        source, tag = tag, ""
     if os.path.isdir(folder := os.path.expanduser(source)):
         return read(Folder(Path(folder)), tag or None)
-    is_file_name = source.lower().endswith((".gguf", ".safetensors", ".bin"))
+    is_file_name = not tag and source.lower().endswith((".gguf", ".safetensors", ".bin"))
     if isinstance(model, str) and _HUB_ID.fullmatch(source) and not is_file_name:
         return from_hub(source, lambda store: read(store, tag or None), headers_only)
     raise ModelError(f"{text!r} does not exist; give a GGUF file, a model's folder or a hub id")

@@ -121,7 +121,7 @@ def _pool(threads: int) -> Iterator[Executor]:
 @contextmanager
 def _replacing(path: Path, size: int) -> Iterator[Path]:
     """A file to fill, which then takes the place of `path`."""
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f"{path.stem[:160]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if size > (free := shutil.disk_usage(path.parent).free):
