@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tiny
+from model_cases import write_adapter
 from scripted import scripted
 
 import forwardpass as fp
@@ -258,3 +259,19 @@ def test_a_long_batch_shows_progress_on_a_terminal(llm, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     llm.generate_batch(PROMPTS, SEEDED)
     assert "/4" in capsys.readouterr().err
+
+
+def test_adapters(llm, tmp_path):
+    first, second = (write_adapter(tmp_path / name, seed=seed) for seed, name in enumerate("ab"))
+    prompt = "z" * 150
+    base = bits(llm.generate(prompt, SEEDED))
+    with fp.LLM(tiny.path(), lora=second, threads=1) as alone:
+        assert alone.adapters == ("b",)
+        cold = bits(alone.generate(prompt, SEEDED))
+        assert cold != base == bits(alone.generate(prompt, SEEDED, lora=False))
+        assert not np.allclose(alone.logits([1, 2]), alone.logits([1, 2], lora=False))
+    with fp.LLM(tiny.path(), lora={"a": first, "b": second, "off": (first, 0)}, threads=1) as many:
+        assert bits(many.generate(prompt, SEEDED)) == base
+        assert bits(many.generate(prompt, SEEDED, lora="a")) not in (base, cold)
+        assert bits(many.generate(prompt, SEEDED, lora="b")) == cold
+        assert bits(many.generate(prompt, SEEDED, lora="off")) == base

@@ -1,7 +1,9 @@
 import json
 
+import jsonschema
 import pytest
 import tiny
+from json_schemas import array, record, text, whole
 from scripted import scripted
 from support import shared
 
@@ -161,3 +163,34 @@ def test_a_last_assistant_message_is_continued():
     messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Hello"}]
     assert llm.render(messages).endswith("assistant\nHello")
     assert llm.chat(messages).text == " world"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "Qwen-Qwen3-0.6B",
+        "Qwen3.5-4B",
+        "Qwen3-Coder",
+        "meta-llama-Llama-3.2-3B-Instruct",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "google-gemma-4-31B-it",
+        "LFM2.5-Instruct",
+        "openai-gpt-oss-120b",
+        "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+        "google-gemma-2-2b-it",
+    ],
+)
+def test_a_model_that_babbles_still_calls_and_answers_in_every_dialect(template):
+    llm = scripted(chat_template=shared("templates", f"{template}.jinja"), context=4096)
+    llm.runner.background[tiny.END_OF_TURN] = -50  # now all tokens are equally probable
+    schema = record(n=whole(), more=record(flags=array({"type": "boolean"}), word=text(3)))
+    schema["properties"]["more"]["additionalProperties"] = False
+    options = {"n": 6, "seed": 0, "reasoning_budget": 9, "thinking": True}
+    tools = [tool("f", schema, description="Does it.")]
+    for reply in llm.chat("?", tools=tools, tool_choice="f", parallel_tool_calls=False, **options):
+        assert reply.finish_reason == "tool_calls", llm.tokenizer.decode(reply.token_ids)
+        jsonschema.validate(reply.tool_calls[0].arguments, schema)
+    for reply in llm.chat("?", json_schema=schema, **options):
+        assert reply.finish_reason == "stop", llm.tokenizer.decode(reply.token_ids)
+        jsonschema.validate(reply.parsed, schema)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from forwardpass.backends.cpu.vocabulary import CpuVocabulary
-from forwardpass.backends.vocabulary import LOWEST_FLOOR, NumpyVocabulary
+from forwardpass.backends.vocabulary import BROKEN, LOWEST_FLOOR, NumpyVocabulary
 from forwardpass.jit.isa import supported_isas
 
 SHAPES = {
@@ -55,4 +55,4 @@ def test_one_nan_is_found(vocabulary, place):
     row = vocabulary(1000)
     row.logits[:] = np.arange(1000)
     row.logits[place] = np.nan
-    assert row.best() == -1
+    assert row.best() == BROKEN

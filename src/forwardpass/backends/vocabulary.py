@@ -12,6 +12,10 @@ from forwardpass.arrays import Bytes, Floats
 
 LOWEST_FLOOR = 1e-37  # keeps every token that has any weight
 
+# What `best` returns in place of a token.
+BROKEN = -1  # a logit is NaN or +inf
+ALL_BANNED = -2  # every logit is -inf
+
 
 class Vocabulary(Protocol):
     """Room for one row of logits. One thread at a time may use it."""
@@ -23,7 +27,7 @@ class Vocabulary(Protocol):
         """Sets the logit of token i to -inf unless bit i % 8 of byte i // 8 is set."""
 
     def best(self) -> int:
-        """The first token with the highest logit, or -1 if a logit is NaN."""
+        """The first token with the highest logit, or BROKEN, or ALL_BANNED."""
 
     def weigh(self, best: int, temperature: float) -> float:
         """Fills `weights` with probabilities, scaled so that the best is 1. Returns their sum."""
@@ -48,7 +52,10 @@ class NumpyVocabulary:
         self.logits[bits == 0] = -np.inf
 
     def best(self) -> int:
-        return -1 if np.isnan(self.logits).any() else int(self.logits.argmax())
+        top = self.logits.max()
+        if not np.isfinite(top):
+            return ALL_BANNED if top < 0 else BROKEN
+        return int(self.logits.argmax())
 
     def weigh(self, best: int, temperature: float) -> float:
         with np.errstate(over="ignore"):

@@ -39,7 +39,8 @@ _SCHEMA = {"type": "array", "items": _CITY, "minItems": 20}
 
 def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
     yield from _picking(settings.get("backend", "cpu"), runs)
-    with LLM(**{**settings, "draft": None}) as llm:
+    plain: dict[str, Any] = {**settings, "draft": None}
+    with LLM(**plain) as llm:
         yield from _decoding(llm, runs)
 
 
@@ -70,7 +71,7 @@ def _milliseconds_a_pick(sampler: Sampler, rows: Floats, rounds: int = 8) -> flo
 def _decoding(llm: LLM, runs: int) -> Iterator[Figure]:
     def speed(**options: Any) -> float:
         reply = llm.chat(_PROMPT, max_tokens=TOKENS, seed=0, thinking=False, **options)
-        return reply.timings.tokens_per_second
+        return float(reply.timings.tokens_per_second)
 
     # Logprobs make every token take a step of its own, which shows the cost of the masks alone.
     cases: dict[str, dict[str, Any]] = {

@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from forwardpass.arrays import Floats
 from forwardpass.engine.sampling.logprobs import TokenLogprob
@@ -9,6 +11,9 @@ from forwardpass.engine.sampling.sampler import Sampler
 from forwardpass.llm.prepared import Prepared
 from forwardpass.llm.results import Cause
 from forwardpass.llm.transcript import Transcript
+
+if TYPE_CHECKING:
+    from forwardpass.engine.grammar.matcher import Matcher
 
 
 class Choice:
@@ -30,7 +35,7 @@ class Choice:
         self._reader = transcript.reader
         self._end_tokens = end_tokens
         self._score = score
-        self._grammar = prepared.grammar.copy() if prepared.grammar else None
+        self._blank_grammar = prepared.grammar
         self._certain: deque[int] = deque()  # the next tokens, where there is nothing to pick
         self.finished = sampling.max_tokens == 0
 
@@ -60,6 +65,11 @@ class Choice:
 
     def run_out_of_context(self) -> None:
         self._finish("context")
+
+    @cached_property
+    def _grammar(self) -> "Matcher | None":
+        """Copied on first use, so that a long queue holds no copies."""
+        return self._blank_grammar.copy() if self._blank_grammar else None
 
     def _upcoming(self) -> deque[int]:
         reader = self._reader

@@ -6,7 +6,7 @@ from typing import Any, Self, overload
 from forwardpass.arrays import Floats
 from forwardpass.backends.step import KVType
 from forwardpass.engine.sampling.settings import Sampling
-from forwardpass.engine.start import start_engine
+from forwardpass.engine.start import check_settings, start_engine
 from forwardpass.errors import RequestError
 from forwardpass.llm import loading
 from forwardpass.llm.loading import Adapters, Source
@@ -42,6 +42,7 @@ class LLM:
         lora: Adapters | None = None,  # a path or (path, scale), or a dict of those by name
         chat_template: str | None = None,  # Jinja, in place of the model's
     ) -> None:
+        check_settings(context=context, kv=kv, threads=threads, backend=backend)
         adapters = loading.open_adapters(lora)
         checkpoint = loading.open_model(model, "model")
         vocabulary = load_vocabulary(checkpoint)

@@ -130,7 +130,7 @@ class Service:
                     future.set_result(ended.completions())
 
         job = self._start(prepared, on_done=resolve).job
-        future.add_done_callback(lambda _: future.cancelled() and self.engine.cancel(job))
+        future.add_done_callback(lambda _: self.engine.cancel(job) if future.cancelled() else None)
         self.engine.run_in_background(job)
         return future
 

@@ -18,9 +18,8 @@ class CpuVocabulary:
         self.logits, self.weights = logits[:size], weights[:size]
         self._allowed = np.zeros(padded // 8, np.uint8)
         # Taking an array's address costs a microsecond, so do it once.
-        self._logits, self._weights, self._spare, self._bits = (
-            array.ctypes.data for array in (logits, weights, spare, self._allowed)
-        )
+        self._logits, self._weights = logits.ctypes.data, weights.ctypes.data
+        self._searched = self._weights, spare.ctypes.data, padded
         self._mask, self._best = kernels.mask.compile(), kernels.best.compile()
         self._weigh, self._draw = kernels.weigh.compile(), kernels.draw.compile()
         self._for_count = kernels.raise_floor.compile(keep="count")
@@ -30,24 +29,23 @@ class CpuVocabulary:
         shared = min(len(allowed), len(self._allowed))
         self._allowed[:shared] = allowed[:shared]
         self._allowed[shared:] = 0
-        self._mask(self._logits, self._size, self._bits)
+        self._mask(self._logits, self._size, self._allowed)
 
     def best(self) -> int:
         return self._best(self._logits, self._size)
 
     def weigh(self, best: int, temperature: float) -> float:
-        return _float(self._weigh(self._logits, self._weights, self._size, best, 1 / temperature))
+        scale = _bits(1 / temperature)
+        return _float(self._weigh(self._logits, self._weights, self._size, best, scale))
 
     def floor_for_count(self, floor: float, count: int) -> float:
-        goal = float(min(count, self._size))
-        return _float(self._for_count(self._weights, self._spare, self._size, float(floor), goal))
+        return _float(self._for_count(*self._searched, _bits(floor), _bits(min(count, self._size))))
 
     def floor_for_share(self, floor: float, share: float) -> float:
-        goal = float(share)
-        return _float(self._for_share(self._weights, self._spare, self._size, float(floor), goal))
+        return _float(self._for_share(*self._searched, _bits(floor), _bits(share)))
 
     def draw(self, floor: float, point: float) -> int:
-        return self._draw(self._weights, self._spare, self._size, float(floor), float(point))
+        return self._draw(*self._searched, _bits(floor), _bits(point))
 
 
 def _aligned(rows: int, width: int) -> Floats:
@@ -56,5 +54,9 @@ def _aligned(rows: int, width: int) -> Floats:
     return memory[start : start + rows * width].reshape(rows, width)
 
 
+def _bits(number: float) -> int:
+    return int.from_bytes(struct.pack("<f", number), "little")
+
+
 def _float(bits: int) -> float:
-    return float(struct.unpack("f", struct.pack("i", bits))[0])
+    return float(struct.unpack("<f", bits.to_bytes(4, "little"))[0])

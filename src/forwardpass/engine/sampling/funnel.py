@@ -22,8 +22,8 @@ def funnel(sampler: Sampler, logits: Floats) -> Funnel:
     token, vocabulary = sampler.pick(logits), sampler.vocabulary
 
     def kept(floor: float) -> Floats:
-        weights = np.where(vocabulary.weights >= floor, vocabulary.weights, np.float32(0))
-        return weights / np.float32(weights.sum(dtype=np.float64))
+        weights = np.where(vocabulary.weights >= floor, vocabulary.weights, 0)
+        return np.asarray(weights / weights.sum(dtype=np.float64), np.float32)
 
     def softmax(temperature: float) -> Floats:
         vocabulary.weigh(best_of(vocabulary), temperature)

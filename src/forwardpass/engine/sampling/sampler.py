@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from forwardpass.arrays import Bytes, Floats
-from forwardpass.backends.vocabulary import LOWEST_FLOOR, Vocabulary
+from forwardpass.backends.vocabulary import ALL_BANNED, BROKEN, LOWEST_FLOOR, Vocabulary
 from forwardpass.engine.sampling import adjustments
 from forwardpass.engine.sampling.settings import Sampling
 from forwardpass.errors import EngineError, RequestError
@@ -27,7 +27,9 @@ def random_point(seed: int, choice: int, position: int) -> float:
 
 def best_of(vocabulary: Vocabulary) -> int:
     best = vocabulary.best()
-    if best < 0 or vocabulary.logits[best] == math.inf:
+    if best == ALL_BANNED:
+        raise RequestError("logit_bias or a grammar bans every token that is left", "logit_bias")
+    if best == BROKEN:
         raise EngineError("the model computed NaN or infinite logits: its weights may be damaged")
     return best
 
@@ -64,8 +66,6 @@ class Sampler:
         for adjust in self.adjustments.values():
             adjust(vocabulary.logits)
         best = best_of(vocabulary)
-        if vocabulary.logits[best] == -math.inf:
-            raise RequestError("logit_bias bans every token that may come next", "logit_bias")
         if self.is_greedy:
             return best
         vocabulary.weigh(best, self.temperature)

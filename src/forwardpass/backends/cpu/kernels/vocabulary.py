@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from forwardpass.backends.vocabulary import ALL_BANNED, BROKEN
 from forwardpass.jit.control import Variable, leave, loop, loop_while, when
 from forwardpass.jit.kernel import F32Pointer, Float, I32Pointer, Int, kernel
 from forwardpass.jit.maths import exp, fold, max_lanes, maximum, minimum, sum_lanes
@@ -32,9 +33,11 @@ def best(logits: F32Pointer, size: Int) -> Value:
         x = logits.load(i, LANES)
         highest.value = maximum(x, highest.value)
         nans.value += (x != x).to(I32)
-    with when(sum_lanes(nans.value) > 0):
-        leave(-1)
     top, start = max_lanes(highest.value), Variable(0)
+    with when((sum_lanes(nans.value) > 0) | (top == _INFINITY)):
+        leave(BROKEN)
+    with when(top == -_INFINITY):
+        leave(ALL_BANNED)
     for _ in loop_while(lambda: _bits(logits.load(start.value, LANES) == top) == 0):
         start.value += LANES
     return start.value + _lowest_bit(_bits(logits.load(start.value, LANES) == top))
