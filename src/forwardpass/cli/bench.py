@@ -10,7 +10,7 @@ from forwardpass.cli.options import POSITIVE, Keywords, json_option, model_optio
 
 TESTS = ("prefill", "decode", "deep", "start")
 # Each is a module of `forwardpass.bench` with a function `measure(settings, runs)`.
-SUITES = ("serving", "drafting", "memory", "sampling", "http", "shapes", "tracing")
+SUITES = ("serving", "drafting", "memory", "sampling", "http", "tracing")
 
 
 @click.command()
@@ -43,6 +43,12 @@ SUITES = ("serving", "drafting", "memory", "sampling", "http", "shapes", "tracin
     default=0.25,
     help="The share of each test's tokens on which a peer's settings are tried.",
 )
+@click.option(
+    "--shape",
+    metavar="NAME",
+    help="Instead of -m, time random weights of a real model's shape, such as qwen3-4b, stored as "
+    "--quant (by default q4_k_m).",
+)
 @click.option("--suite", type=click.Choice(SUITES), help="Run this benchmark instead.")
 @click.option("--draft", metavar="MODEL", help="A draft model, for --suite drafting.")
 @json_option
@@ -54,6 +60,7 @@ def bench(
     runs: int,
     peers: tuple[str, ...],
     trial: float,
+    shape: str | None,
     suite: str | None,
     draft: str | None,
     as_json: bool,
@@ -70,12 +77,20 @@ def bench(
 
     if settings["threads"] is None:
         settings["threads"] = host.default_threads()
+    if shape:
+        from forwardpass.bench.shapes import random_model
+
+        _refuse_with("--shape", "model")
+        settings |= {
+            "model": str(random_model(shape, settings["quant"] or "q4_k_m")),
+            "quant": None,
+        }
     if draft:
         if suite != "drafting":
             raise click.UsageError("--draft applies only to --suite drafting")
         settings["draft"] = draft
     if suite:
-        _refuse_with_suite("prefill", "decode", "tests", "peers", "trial")
+        _refuse_with("--suite", "prefill", "decode", "tests", "peers", "trial")
         figures = importlib.import_module(f"forwardpass.bench.{suite}").measure(settings, runs)
         rows = [Row(figure) for figure in figures]
     else:
@@ -90,12 +105,12 @@ def bench(
         _show(tabulate(rows))
 
 
-def _refuse_with_suite(*names: str) -> None:
+def _refuse_with(flag: str, *names: str) -> None:
     context = click.get_current_context()
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
         if option.name in names and source is click.core.ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"{option.opts[0]} does not apply to a --suite")
+            raise click.UsageError(f"{option.opts[0]} does not apply with {flag}")
 
 
 def _show(figures: list[dict[str, Any]]) -> None:
