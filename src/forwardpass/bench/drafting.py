@@ -5,9 +5,11 @@ say a fixed answer instead, with a made-up token for each word.
 """
 
 import re
+import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from forwardpass.arrays import Floats
@@ -17,7 +19,7 @@ from forwardpass.engine.job import Job
 from forwardpass.errors import EngineError
 from forwardpass.llm.facade import LLM, service_of
 
-TOKENS = 200
+TOKENS, TURN = 200, 10
 
 _CODE = '''\
 def summarize_orders(orders, tax_rate=0.2):
@@ -81,11 +83,8 @@ def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
             slow, fast, accepted = [], [], []
             for _ in range(runs):
                 before = service.engine.stats()
-                expected, plain_rate = answer(plain, task)
-                tokens, rate = answer(drafting, task)
+                plain_rate, rate = _race([answer(plain, task), answer(drafting, task)])
                 after = service.engine.stats()
-                if tokens != expected:
-                    raise EngineError("Drafting changed the answer; please report this as a bug.")
                 slow.append(plain_rate)
                 fast.append(rate)
                 right = after.accepted_tokens - before.accepted_tokens
@@ -97,15 +96,31 @@ def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
             yield Figure(f"{task.name}, drafting ÷ plain", "×", ratios)
 
 
-def _chat(llm: LLM, task: Task) -> tuple[list[int], float]:
-    """The answer's tokens, and how many came in a second."""
-    reply = llm.chat(
+def _race(answers: list[Iterator[list[int]]]) -> list[float]:
+    """Tokens per second after the first. The answers take turns every few tokens, since a
+    machine's speed drifts by more than drafting costs on prose.
+    """
+    tokens = [list(next(answer)) for answer in answers]
+    seconds = [0.0] * len(answers)
+    for goal in range(TURN, TOKENS + TURN, TURN):
+        for index, answer in enumerate(answers):
+            start = time.perf_counter()
+            while len(tokens[index]) < goal and (more := next(answer, None)) is not None:
+                tokens[index] += more
+            seconds[index] += time.perf_counter() - start
+    if tokens[0] != tokens[1]:
+        raise EngineError("Drafting changed the answer; please report this as a bug.")
+    return [(len(tokens[0]) - 1) / each for each in seconds]
+
+
+def _chat(llm: LLM, task: Task) -> Iterator[list[int]]:
+    for delta in llm.stream_chat(
         task.prompt, temperature=task.temperature, seed=0, max_tokens=TOKENS, thinking=False
-    )
-    return reply.token_ids, reply.timings.tokens_per_second
+    ):
+        yield delta.token_ids
 
 
-def _recite(llm: LLM, task: Task) -> tuple[list[int], float]:
+def _recite(llm: LLM, task: Task) -> Iterator[list[int]]:
     engine = service_of(llm).engine
 
     def encode(text: str) -> list[int]:
@@ -114,9 +129,10 @@ def _recite(llm: LLM, task: Task) -> tuple[list[int], float]:
 
     recital = _Recital(encode(task.fixed_answer)[:TOKENS])
     job = engine.submit(Job(encode(task.prompt), [recital]))
-    engine.wait(job)
-    assert job.done_at and job.prefilled_at
-    return recital.tokens, (recital.said - 1) / (job.done_at - job.prefilled_at)
+    while not job.done:
+        said = recital.said
+        engine.wait(job, until=partial(recital.has_passed, said))
+        yield recital.tokens[said : recital.said]
 
 
 @dataclass
@@ -129,6 +145,9 @@ class _Recital:
     @property
     def finished(self) -> bool:
         return self.said == len(self.tokens)
+
+    def has_passed(self, count: int) -> bool:
+        return self.said > count
 
     def advance(self, logits: Floats | None) -> int:
         self.said += 1

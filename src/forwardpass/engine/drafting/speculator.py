@@ -7,6 +7,7 @@ from forwardpass.engine.sequence import Sequence
 
 MAX_DRAFT = 15
 LIKELY = 0.45
+CAUTION = 0.03  # off each chance: the estimates are rough, and a near tie gains nothing
 EXPLORE_INTERVAL = 16  # drafts
 
 
@@ -52,7 +53,7 @@ class Speculator:
             guesses = self._guesser.guess(sequence, limit, price)
             length, best, gain = 0, expected, 0.0
             for count, (_, chance) in enumerate(guesses, 1):
-                gain += chance
+                gain += chance - CAUTION
                 pays = (expected + gain) / costs[rows + count] > best / costs[rows + length]
                 if pays or (self._insist and count == 1 and chance >= LIKELY):
                     length, best = count, expected + gain
