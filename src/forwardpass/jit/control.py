@@ -12,17 +12,30 @@ from forwardpass.jit.values import Operand, Value, as_value, unify
 
 
 class Variable:
-    """A value that changes across iterations or branches. LLVM keeps it in a register."""
+    """A value that changes across iterations or branches.
 
-    def __init__(self, initial: Value | int) -> None:
+    LLVM keeps it in a register; `on_stack` leaves the register to values that are used more often.
+    """
+
+    def __init__(self, initial: Value | int, *, on_stack: bool = False) -> None:
         self._first = as_value(initial)
         with builder().goto_entry_block():
             self._slot = builder().alloca(self._first.ir.type)
+            if on_stack:  # empty assembly that might keep the address
+                signature = ir.FunctionType(ir.VoidType(), [self._slot.type])
+                builder().asm(signature, "", "r", [self._slot], side_effect=True)
         self.value = self._first
+
+    @classmethod
+    def at(cls, place: Pointer, like: Value) -> "Variable":
+        """The value that already lies at an aligned `place`, with the type and lanes of `like`."""
+        variable = cls.__new__(cls)
+        variable._first, variable._slot = like, place.ir
+        return variable
 
     @property
     def value(self) -> Value:
-        return self._first.like(builder().load(self._slot))
+        return self._first.like(builder().load(self._slot, typ=self._first.ir.type))
 
     @value.setter
     def value(self, new: Operand) -> None:

@@ -94,3 +94,15 @@ def relax() -> None:
         intrinsic("llvm.x86.sse2.pause", ir.VoidType(), [])
     else:
         intrinsic("llvm.aarch64.hint", ir.VoidType(), [constant(1, I32).ir])
+
+
+def pin(register: Value) -> Value:
+    """Costs nothing, but pinned values are computed in the order written.
+
+    Left alone, LLVM finishes one sum of a tile before it starts the next, and spills the rest.
+    """
+    if _spelled_out():
+        return register
+    constraint = "=v,0" if target().machine == "x86_64" else "=w,0"
+    signature = ir.FunctionType(register.ir.type, [register.ir.type])
+    return register.like(builder().asm(signature, "", constraint, [register.ir], side_effect=True))

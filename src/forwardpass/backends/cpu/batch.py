@@ -53,7 +53,9 @@ class Batch:
         self._capacity, self._vocab_size, self._threads = capacity, vocab_size, threads
         self._kv_heads, self.tile_rows = kv_heads, tile_rows
         rows, pages = capacity.rows, math.ceil(capacity.context / PAGE_SIZE)
-        self.token_ids, self.positions, self.table_starts, self.output_rows = np.zeros((4, rows), np.int32)
+        self.token_ids, self.positions, self.table_starts, self.output_rows = np.zeros(
+            (4, rows), np.int32
+        )
         self.states_before, self.states_after = np.zeros((2, rows), np.int32)
         self.adapter_labels = np.zeros((rows + 1, 32), np.float32)  # column 0 is used
         self.page_tables = [allocate(4 * rows * pages).view(np.int32) for _ in capacity.pages]

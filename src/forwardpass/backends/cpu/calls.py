@@ -46,7 +46,7 @@ class Call:
     width: int
     out: View | None
     arguments: Sequence[View | Argument]  # those after `out`
-    grain: int = 0  # "alone": columns per item
+    grain: int = COLUMN_GRAIN  # columns are cut at multiples of it; "alone": at each
     column_bytes: int = 0  # "matrix": the weights behind one column
     in_place: bool = False  # `out` may take the place of the first argument
     scratch_bytes: int = 0

@@ -5,15 +5,15 @@ quantization; Q, K and V; gate, up, activation and product; a projection and its
 The very same kernels run either way, so fusion cannot change a bit.
 """
 
-import os
+import math
 from dataclasses import dataclass
 
 from forwardpass.backends.cpu.batch import Segments
 from forwardpass.backends.cpu.calls import Call, Watch
-from forwardpass.backends.cpu.kernels.tile import COLUMN_GRAIN, round_up
+from forwardpass.backends.cpu.kernels.tile import COLUMN_GRAIN
 
-_ITEM_BYTES = int(os.environ.get("ITEM", 256)) * 1024  # of weights: a long enough stream to reach memory's full speed
-_STRIP_COLUMNS = int(os.environ.get("COLS", 64))
+_ITEM_BYTES = 1 << 20  # of weights: a long enough stream to reach memory's full speed
+_STRIPS_PER_THREAD = 8
 
 
 @dataclass
@@ -21,14 +21,14 @@ class Stage:
     calls: list[Call]
 
     @property
-    def _is_matrix(self) -> bool:
+    def is_matrix(self) -> bool:
         return self.calls[0].cut == "matrix"
 
     def takes(self, call: Call) -> bool:
         first = self.calls[0]
         if call.rows is not first.rows or "alone" in (first.cut, call.cut):
             return False
-        if not self._is_matrix:
+        if not self.is_matrix:
             return call.cut != "matrix"
         written = {earlier.out.buffer for earlier in self.calls if earlier.out}
         fresh = [view for view in call.reads if view.buffer in written]
@@ -45,17 +45,18 @@ class Stage:
         rows = self.calls[0].rows
         if isinstance(rows, Segments):
             return rows
-        return rows.bands if self._is_matrix else rows.groups
+        return rows.bands if self.is_matrix else rows.groups
 
-    def grains(self, threads: int) -> tuple[int, int]:
-        """Columns per item, for few rows and for many."""
-        if not self._is_matrix:
-            grain = self.calls[0].grain or self.width
-            return grain, grain
-        total_bytes = sum(call.column_bytes * call.width for call in self.calls)
-        per_thread = max(1, min(8, round(total_bytes / _ITEM_BYTES / threads)))
-        few = round_up(-(-self.width // (per_thread * threads)), COLUMN_GRAIN)
-        return few, _STRIP_COLUMNS if self.width >= 8 * threads * _STRIP_COLUMNS else COLUMN_GRAIN
+    def strips(self, threads: int) -> tuple[int, int]:
+        """How many strips to cut the columns into, for few rows and for many."""
+        first = self.calls[0]
+        if not self.is_matrix:
+            count = math.ceil(self.width / first.grain) if first.cut == "alone" else 1
+            return count, count
+        most = math.ceil(self.width / COLUMN_GRAIN)
+        weights = sum(call.column_bytes * call.width for call in self.calls)
+        few = threads * max(2, min(_STRIPS_PER_THREAD, weights // (threads * _ITEM_BYTES)))
+        return min(most, few), min(most, _STRIPS_PER_THREAD * threads)
 
 
 def group(calls: list[Call | Watch], fuse: bool) -> list[Stage | Watch]:

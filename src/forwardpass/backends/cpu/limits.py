@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from forwardpass.backends.cpu.kernels.matmul import prefetch_ahead
+from forwardpass.backends.cpu.kernels.streaming import prefetch_ahead
 from forwardpass.backends.cpu.memory import allocate
 from forwardpass.jit.control import Variable, loop
 from forwardpass.jit.instructions import dot_byte_pairs, dot_bytes
@@ -74,4 +74,4 @@ def read_bandwidth(threads: int) -> float:
         read = read_memory.compile(streams=streams)
         return _best_seconds(lambda index: read(shares[index], shares[index].size), threads)
 
-    return _READ_BYTES / min(map(seconds, (1, 2, 4)))
+    return _READ_BYTES / min(map(seconds, (1, 2, 4, 8)))

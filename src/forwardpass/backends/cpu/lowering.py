@@ -24,6 +24,7 @@ from forwardpass.backends.cpu.kernels import (
     rows,
 )
 from forwardpass.backends.cpu.kernels.layout import InputLayout, Layout
+from forwardpass.backends.cpu.kernels.streaming import STRIP_BYTES
 from forwardpass.backends.cpu.kernels.tile import COLUMN_GRAIN, round_up
 from forwardpass.backends.cpu.memory import allocate
 from forwardpass.backends.cpu.state import LayerPages, PositionTable, SequenceState
@@ -150,14 +151,16 @@ class Lowering:
             layout = Layout(FORMATS[weight.type], self._isa)
             kernel = matmul.matmul_quantized.compile(self._isa, format=layout.format)
             wide_panel = width // layout.format.block * layout.wide_block_bytes * layout.rows
-            x, scratch = self._rounded(node.inputs[0], layout.inputs), max(matmul.STRIP_BYTES, wide_panel)
+            x, scratch = self._rounded(node.inputs[0], layout.inputs), max(STRIP_BYTES, wide_panel)
         else:
             kernel = floats.matmul_floats.compile(self._isa, type=weight.type)
             if weight.type == "BF16" and self._isa.has_bf16_dot:
                 x = self._rounded(node.inputs[0], None)
         arguments = (x, weight.panels, weight.expert_bytes * (len(weight.panels) > 1), width)
         column_bytes = weight.expert_bytes // node.width
-        return self._call(node, kernel, "matrix", *arguments, column_bytes=column_bytes, scratch_bytes=scratch)
+        return self._call(
+            node, kernel, "matrix", *arguments, column_bytes=column_bytes, scratch_bytes=scratch
+        )
 
     def _rounded(self, x: Node, layout: InputLayout | None) -> View:
         """`x` as int8 blocks, or as bfloat16, made once for all the products that take it."""
@@ -167,7 +170,10 @@ class Lowering:
             kernel = inputs.quantize_inputs.compile(self._isa, layout=layout)
             out = self._new(x.rows, x.width // layout.block * layout.block_bytes // 4)
         else:
-            kernel, out = inputs.round_inputs_to_bfloat.compile(self._isa), self._new(x.rows, x.width)
+            kernel, out = (
+                inputs.round_inputs_to_bfloat.compile(self._isa),
+                self._new(x.rows, x.width),
+            )
         cut: Cut = "rows" if layout and layout.block > COLUMN_GRAIN else "columns"
         call = Call(kernel, cut, self._cuts(x.rows), x.width, out, [self.views[x]])
         # Put it before other products of `x`, so that it doesn't split their stage.
@@ -252,12 +258,16 @@ class Lowering:
     def _attention(self, node: Node, queries: View) -> View:
         memory, settings, batch = node.inputs[1], node.settings, self._batch
         size, kv_heads = memory.head_size, memory.width // memory.head_size
-        heads = attention.Heads(size, node.width // memory.width, self._shared.kv, settings["softcap"])
+        heads = attention.Heads(
+            size, node.width // memory.width, self._shared.kv, settings["softcap"]
+        )
         no_sinks = np.full(node.width // size, attention.NO_SINK, np.float32)
         sinks = self._constant(settings["weight"]) if settings["weight"] else no_sinks
         page_bytes = 4 * SHARED_ROWS * node.width // size * heads.summary
         if page_bytes not in self._made:
-            self._made[page_bytes] = allocate(math.ceil(self._shared.capacity.context / PAGE_SIZE) * page_bytes)
+            self._made[page_bytes] = allocate(
+                math.ceil(self._shared.capacity.context / PAGE_SIZE) * page_bytes
+            )
         window = min(memory.settings["window"] or _NO_WINDOW, _NO_WINDOW)
         common = (*self._cache(memory), self._made[page_bytes], page_bytes, sinks, kv_heads, window)
         out, scratch = self._new(node.rows, node.width), heads.scratch_bytes(batch.tile_rows)
@@ -266,7 +276,18 @@ class Lowering:
             (attention.merge_parts, batch.split_tiles, common),
         ):
             compiled = kernel.compile(self._isa, heads=heads)
-            self.calls.append(Call(compiled, "alone", tiles, kv_heads, out, arguments, grain=1, scratch_bytes=scratch))
+            self.calls.append(
+                Call(
+                    compiled,
+                    "alone",
+                    tiles,
+                    kv_heads,
+                    out,
+                    arguments,
+                    grain=1,
+                    scratch_bytes=scratch,
+                )
+            )
         return out
 
     # Recurrent layers
@@ -283,7 +304,9 @@ class Lowering:
 
     def _gated_delta(self, node: Node, *views: View) -> View:
         key_heads, size = node.settings["key_heads"], node.width // views[3].width
-        kernel = recurrent.gated_delta.compile(self._isa, key_size=views[0].width // key_heads, value_size=size)
+        kernel = recurrent.gated_delta.compile(
+            self._isa, key_size=views[0].width // key_heads, value_size=size
+        )
         arguments = (*views, *self._state(), key_heads)
         return self._call(node, kernel, "alone", *arguments, rows=self._batch.sequences, grain=size)
 
@@ -291,7 +314,15 @@ class Lowering:
 
     def _choose_experts(self, node: Node, scores: View) -> View:
         kernel = experts.choose_experts.compile(self._isa, renormalize=node.settings["renormalize"])
-        return self._call(node, kernel, "rows", scores, scores.width, node.width // 2, scratch_bytes=4 * scores.width)
+        return self._call(
+            node,
+            kernel,
+            "rows",
+            scores,
+            scores.width,
+            node.width // 2,
+            scratch_bytes=4 * scores.width,
+        )
 
     def _route(self, node: Node, choices: View) -> None:
         cuts, count = self._plain_cuts(node), node.settings["experts"]
@@ -299,14 +330,18 @@ class Lowering:
         self._routes[node] = route = _Route(Segments(count), sources, places)
         arguments = (choices, route.segments.words, sources, places, count, node.width)
         kernel = experts.sort_by_expert.compile(self._isa)
-        self.calls.append(Call(kernel, "alone", cuts.whole, 1, None, arguments, grain=1, scratch_bytes=8 * count))
+        self.calls.append(
+            Call(kernel, "alone", cuts.whole, 1, None, arguments, grain=1, scratch_bytes=8 * count)
+        )
 
     def _dispatch(self, node: Node, x: View) -> View:
         return self._gather(node, x, self._routes[node.inputs[1]].sources)
 
     def _combine(self, node: Node, routed: View, weights: View) -> View:
         places = self._routes[node.inputs[2]].places
-        return self._call(node, experts.combine.compile(self._isa), "rows", routed, weights, places, weights.width)
+        return self._call(
+            node, experts.combine.compile(self._isa), "rows", routed, weights, places, weights.width
+        )
 
     # Hooks
 

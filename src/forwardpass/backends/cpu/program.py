@@ -99,11 +99,16 @@ class Program:
 
     def _stage_words(self, stage: Stage, threads: int) -> list[int]:
         calls = [
-            [call.kernel.address, self._table(list(self._argument_words(call))), call.width]
+            [
+                call.kernel.address,
+                self._table(list(self._argument_words(call))),
+                call.width,
+                call.grain,
+            ]
             for call in stage.calls
         ]
         segments = to_word(stage.segments.words)
-        return [segments, stage.width, *stage.grains(threads), self._table(calls), len(calls)]
+        return [segments, *stage.strips(threads), self._table(calls), len(calls), stage.is_matrix]
 
     def _argument_words(self, call: Call) -> Iterator[int]:
         for argument in (call.out, *call.arguments):

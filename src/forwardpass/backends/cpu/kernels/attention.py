@@ -16,7 +16,7 @@ from forwardpass.jit.kernel import F32Pointer, Float, Int, kernel
 from forwardpass.jit.maths import exp, fma, max_lanes, maximum, minimum, sum_lanes, tanh
 from forwardpass.jit.memory import Index, Pointer
 from forwardpass.jit.tracing import target
-from forwardpass.jit.types import F32, I32, I64, U8
+from forwardpass.jit.types import F32, I32, U8
 from forwardpass.jit.values import Value, constant, select
 
 _UNSEEN = -1e30  # the highest score of nothing
@@ -66,7 +66,9 @@ def _product(
                 place[column] = total.value
 
 
-def _exponentiate(scores: Pointer, summary: Pointer, newest: Value, window: Value, heads: Heads) -> None:
+def _exponentiate(
+    scores: Pointer, summary: Pointer, newest: Value, window: Value, heads: Heads
+) -> None:
     """Turns a page's scores into weights. `newest` is the query's position within the page."""
     score = scores.load(0, PAGE_SIZE)
     if heads.softcap:
@@ -154,14 +156,22 @@ def _summarize_page(
         page.value_at(position, column).view(U8).prefetch(ahead)
 
     for first, count in in_groups(0, work.count, sizes):
-        out, left = rows(scores, first, count, PAGE_SIZE), rows(queries, first, count, heads.summary)
+        out, left = (
+            rows(scores, first, count, PAGE_SIZE),
+            rows(queries, first, count, heads.summary),
+        )
         _product(out, left, page.keys, (0, heads.size), PAGE_SIZE, prefetch_keys)
     for query in loop(work.count):
         newest = work.position + query // heads.group - start
-        _exponentiate(scores + query * PAGE_SIZE, summaries + query * heads.summary, newest, window, heads)
+        _exponentiate(
+            scores + query * PAGE_SIZE, summaries + query * heads.summary, newest, window, heads
+        )
     written = maximum(work.oldest - start, 0), minimum(work.last + 1 - start, PAGE_SIZE)
     for first, count in in_groups(0, work.count, sizes):
-        out, left = rows(summaries, first, count, heads.summary), rows(scores, first, count, PAGE_SIZE)
+        out, left = (
+            rows(summaries, first, count, heads.summary),
+            rows(scores, first, count, PAGE_SIZE),
+        )
         _product(out, left, page.values, written, heads.size, prefetch_values)
 
 
@@ -183,7 +193,9 @@ def attend(
     summarizes its share of the pages, and `merge_parts` does the rest.
     """
     work, size, stride = _Work(tile, cache, window, heads), heads.size, heads.summary
-    queries, totals, own, scores = (tile.scratch.view(F32) + work.count * (i * stride) for i in range(4))
+    queries, totals, own, scores = (
+        tile.scratch.view(F32) + work.count * (i * stride) for i in range(4)
+    )
     for query, row, head in work.queries():
         _clear(totals + query * stride, sinks[head], size)
         for i, lanes in pieces(size, target().lanes):
@@ -192,9 +204,13 @@ def attend(
     first, end = (work.first_page + pages * (tile.part + i) // tile.parts for i in (0, 1))
     for number in loop(first, end):
         page = cache.page(tile.first_row, number, work.head, size, heads.kv)
-        following = cache.page(tile.first_row, minimum(number + 1, end - 1), work.head, size, heads.kv)
+        following = cache.page(
+            tile.first_row, minimum(number + 1, end - 1), work.head, size, heads.kv
+        )
         ahead = following.start.address - page.start.address
-        place = select(tile.parts > 1, work.shared_summaries(shared, number, kv_heads).address, own.address)
+        place = select(
+            tile.parts > 1, work.shared_summaries(shared, number, kv_heads).address, own.address
+        )
         summaries = Pointer.at(place, F32)
         _summarize_page(work, page, ahead, number * PAGE_SIZE, window, queries, scores, summaries)
         with when(tile.parts == 1):

@@ -5,9 +5,9 @@ single atomic addition claims an item. Whoever finishes a stage's last item open
 Nobody waits for a thread that holds no item, so a sleeping or descheduled one stalls nothing.
 """
 
-from forwardpass.backends.cpu.kernels.matmul import MANY_ROWS
+from forwardpass.backends.cpu.kernels.streaming import MANY_ROWS
 from forwardpass.backends.cpu.kernels.tile import SEGMENT_WORDS, SEGMENTS_HEADER
-from forwardpass.jit.control import Variable, call, leave, loop, loop_while, when
+from forwardpass.jit.control import Variable, call, loop, loop_while, when
 from forwardpass.jit.instructions import relax
 from forwardpass.jit.kernel import I64Pointer, Int, kernel
 from forwardpass.jit.maths import minimum
@@ -18,11 +18,12 @@ from forwardpass.jit.values import Value, constant, select
 # The words that the team shares, each on a cache line of its own.
 TICKET, UNFINISHED, RUNNING, PROGRAM, BOARD_WORDS = range(0, 80, 16)
 
-# A program is a table of stages, ended by zeros:
-#   segments, width, columns per item for few rows and for many, calls, number of calls
+# A program is a table of stages, ended by zeros. A stage has an item for each strip of each segment:
+#   segments, strips for few rows, strips for many rows, calls, number of calls, tapered
 STAGE_WORDS = 6
-# A call is: kernel, arguments, width. An item's columns are cut off at the call's own width.
-CALL_WORDS = 3
+# Each call's columns are cut into those strips, at multiples of its grain:
+#   kernel, arguments, width, grain
+CALL_WORDS = 4
 
 _FIELD_BITS = 24  # a ticket is: stage, items, next item
 _FIELD = (1 << _FIELD_BITS) - 1
@@ -31,41 +32,46 @@ _YIELDS = 5_000  # a few milliseconds; after that, a worker with no step in prog
 
 
 class _Stage:
-    def __init__(self, board: Pointer, number: Value) -> None:
-        self.words = Pointer.at(board[PROGRAM], I64) + number * STAGE_WORDS
-        self.segments = Pointer.at(self.words[0], I64)
-
-    def _grain(self) -> Value:
+    def __init__(self, words: Pointer) -> None:
+        self.words, self.segments = words, Pointer.at(words[0], I64)
         many = self.segments[1] >= self.segments[0] * MANY_ROWS
-        return select(many, self.words[3], self.words[2])
+        self.strips = select(many, self.words[2], self.words[1])
+        self.items = self.segments[0] * self.strips
 
-    def _strips(self) -> Value:
-        return (self.words[1] + self._grain() - 1) // self._grain()
-
-    def items(self) -> Value:
-        return self.segments[0] * self._strips()
+    def _edge(self, strip: Value, grains: Value) -> Value:
+        """Where a strip begins. Tapered strips shrink toward the end, so threads finish together."""
+        count = self.strips
+        weight = select(self.words[5] != 0, 2 * count - strip, count)
+        return (2 * grains * strip * weight + count * count) // (2 * count * count)
 
     def run(self, item: Value, tile: Pointer) -> None:
-        strips, grain = self._strips(), self._grain()
-        tile[0] = (self.segments + (SEGMENTS_HEADER + item // strips * SEGMENT_WORDS)).address
-        tile[1] = first = item % strips * grain
-        for index in loop(self.words[5]):
-            words = Pointer.at(self.words[4], I64) + index * CALL_WORDS
-            with when(first < words[2]):
-                tile[2] = minimum(first + grain, words[2])
+        segment, strip = item // self.strips, item % self.strips
+        tile[0] = (self.segments + (SEGMENTS_HEADER + segment * SEGMENT_WORDS)).address
+        for index in loop(self.words[4]):
+            words = Pointer.at(self.words[3], I64) + index * CALL_WORDS
+            width, grain = words[2], words[3]
+            grains = (width + grain - 1) // grain
+            first, end = (self._edge(strip + i, grains) * grain for i in (0, 1))
+            with when(first < end):
+                tile[1], tile[2] = first, minimum(end, width)
                 call(words[0], Pointer.at(words[1]), tile)
+
+
+def _stage_words(board: Pointer, number: Value) -> Pointer:
+    return Pointer.at(board[PROGRAM], I64) + number * STAGE_WORDS
 
 
 def _open(board: Pointer, first: Value, tile: Pointer) -> None:
     """Opens the next stage that is worth sharing, and runs the smaller ones before it alone."""
     number, alone = Variable(first), Variable(constant(1, BOOL))
     for _ in loop_while(lambda: alone.value):
-        stage = _Stage(board, number.value)
-        alone.value = exists = stage.words[0] != 0
+        words = _stage_words(board, number.value)
+        alone.value = exists = words[0] != 0
         with when(~exists):
             (board + RUNNING).atomic_store(0)
         with when(exists):
-            items = stage.items()
+            stage = _Stage(words)
+            items = stage.items
             with when(items == 1):
                 stage.run(constant(0, I64), tile)
             with when(items > 1):
@@ -93,7 +99,7 @@ def work(board: I64Pointer, scratch: Int, yield_core: Int, program: Int) -> None
             ticket, idle.value = (board + TICKET).atomic_add(1), 0
             with when(_has_item(ticket)):
                 number = (ticket >> 2 * _FIELD_BITS) & 0xFFFF
-                _Stage(board, number).run(ticket & _FIELD, tile)
+                _Stage(_stage_words(board, number)).run(ticket & _FIELD, tile)
                 with when((board + UNFINISHED).atomic_add(-1) == 1):
                     _open(board, number + 1, tile)
         with when(idle.value > 0):

@@ -78,4 +78,6 @@ def where_equal(
     for row in tile.rows():
         chosen = labels.row(row)[0] == label.to(F32)
         for i in tile.vectors():
-            out.row(row)[i] = select(chosen, yes.row(row).load(i, lanes), no.row(row).load(i, lanes))
+            out.row(row)[i] = select(
+                chosen, yes.row(row).load(i, lanes), no.row(row).load(i, lanes)
+            )

@@ -23,6 +23,7 @@ def embed_quantized(
         panel = table + (token - token % layout.rows) * blocks * layout.block_bytes
         for index in loop(blocks):
             block = PackedBlock(layout, panel + index * (layout.rows * layout.block_bytes))
+            weights = out.row(row) + index * format.block
             for chunk in loop(format.block // layout.chunk):
                 for quad in range(layout.chunk // 4):
                     column = chunk * layout.chunk + 4 * quad
@@ -31,10 +32,11 @@ def embed_quantized(
                         scale *= block.multiplier(run, vector)[lane].to(I8).to(F32)
                     operands = block.operands(chunk, quad, vector)[lane]
                     levels = operands.view(U8 if layout.bias else I8).to(I32) - layout.bias
-                    weights = levels.to(F32) * scale
-                    if format.has_offset:
-                        weights += block.offset(run, vector)[lane]
-                    out.row(row)[index * format.block + column] = weights
+                    weights[column] = levels.to(F32) * scale
+            for run, offset in enumerate(block.offsets(vector)):
+                weights[run * format.run] = (
+                    weights.load(run * format.run, format.run) + offset[lane]
+                )
 
 
 @kernel

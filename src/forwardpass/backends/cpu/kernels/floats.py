@@ -3,17 +3,19 @@
 from itertools import product
 
 from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, panel_rows
-from forwardpass.backends.cpu.kernels.matmul import MANY_ROWS, STRIP_BYTES, prefetch_ahead
+from forwardpass.backends.cpu.kernels.streaming import interleaved, prefetch_ahead, strip_columns
 from forwardpass.backends.cpu.kernels.tile import Matrix, Tile, in_groups
 from forwardpass.jit.control import Variable, loop
 from forwardpass.jit.instructions import dot_bfloat_pairs
 from forwardpass.jit.kernel import BytePointer, Int, kernel
-from forwardpass.jit.maths import fma, from_half, maximum, minimum
+from forwardpass.jit.maths import fma, from_half, minimum
 from forwardpass.jit.memory import Pointer
 from forwardpass.jit.tracing import target
 from forwardpass.jit.types import F32, U16, U32
-from forwardpass.jit.values import Value, constant, select
+from forwardpass.jit.values import Value, as_value, constant
 from forwardpass.quant.types import TYPES
+
+_TURN = 16  # columns that one stream reads before the next has its turn
 
 
 class FloatPanel:
@@ -47,11 +49,15 @@ class FloatPanel:
         return [(both << 16).view(F32), (both & 0xFFFF0000).view(F32)]
 
 
-def _multiply_tile(panel: FloatPanel, width: Value, x: list[Pointer], out: list[Pointer]) -> None:
-    lanes, vectors = target().lanes, range(PANEL_VECTORS)
-    totals = {cell: Variable(constant(0, F32, lanes)) for cell in product(range(len(x)), vectors)}
+def _add_products(
+    panel: FloatPanel, x: list[Pointer], out: list[Pointer], start: Value, stop: Value
+) -> None:
+    """Adds to a tile of `out` the products of the inputs' columns from `start` to `stop`."""
+    lanes = target().lanes
+    cells = list(product(range(len(x)), range(PANEL_VECTORS)))
+    totals = {(t, v): Variable(out[t].load(v * lanes, lanes)) for t, v in cells}
     step = 1 if panel.type == "F32" else 2  # a cache line or more of weights
-    for first in loop(0, width, step):
+    for first in loop(start, stop, step):
         prefetch_ahead(panel.start + first * panel.column_bytes, step * panel.column_bytes)
         if panel.in_pairs:
             weights = panel.pairs(first)
@@ -78,14 +84,27 @@ def matmul_floats(
     *,
     type: str,
 ) -> None:
-    rows = panel_rows(target())
-    sizes = (6, 4, 2, 1) if target().registers == 16 else (12, 8, 4, 2, 1)
     weights += tile.part * expert_bytes
-    panels = (width * 0 + STRIP_BYTES // rows) // (width * TYPES[type].block_bytes)
-    strip = select(tile.end_row - tile.first_row >= MANY_ROWS, maximum(panels, 1), 1) * rows
+    most, *fewer = (6, 4, 2, 1) if target().registers == 16 else (12, 8, 4, 2, 1)
+
+    def add(row: Value, count: int, column: Value, start: Value, stop: Value) -> None:
+        inputs = [x.row(row + t) for t in range(count)]
+        results = [out.row(row + t) + column for t in range(count)]
+        _add_products(FloatPanel(weights, column, width, type), inputs, results, start, stop)
+
+    for row in tile.rows():
+        for column in tile.vectors():
+            out.row(row)[column] = constant(0, F32, target().lanes)
+    rest = tile.end_row - (tile.end_row - tile.first_row) % most
+    strip = strip_columns(width * TYPES[type].block_bytes)
     for first in loop(tile.first_column, tile.end_column, strip):
-        for row, count in in_groups(tile.first_row, tile.end_row, sizes):
-            for column in loop(first, minimum(first + strip, tile.end_column), rows):
-                inputs = [x.row(row + t) for t in range(count)]
-                results = [out.row(row + t) + column for t in range(count)]
-                _multiply_tile(FloatPanel(weights, column, width, type), width, inputs, results)
+        for row in loop(tile.first_row, rest, most):
+            for column in loop(
+                first, minimum(first + strip, tile.end_column), panel_rows(target())
+            ):
+                add(row, most, column, as_value(0), width)
+    for panels in interleaved(tile):
+        for row, count in in_groups(rest, tile.end_row, fewer):
+            for start in loop(0, width, _TURN):
+                for column in panels():
+                    add(row, count, column, start, minimum(start + _TURN, width))

@@ -111,7 +111,9 @@ def remember(
             page = cache.page(row, number, head, head_size, kv)
             for first, lanes in pieces(head_size, KV_SCALE_GROUP):
                 value = values.row(row).load(head * head_size + first, lanes)
-                page.value_at(place, first)[0] = _encode(value, page.value_scale_at(place, first), kv)
+                page.value_at(place, first)[0] = _encode(
+                    value, page.value_scale_at(place, first), kv
+                )
                 key = keys.row(row).load(head * head_size + first, lanes)
                 stored = _encode(key, page.key_scale_at(first, place), kv)
                 for lane in range(lanes):

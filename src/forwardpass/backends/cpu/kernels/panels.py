@@ -3,6 +3,8 @@
 `vector` picks the first or the second half of the panel's rows.
 """
 
+from collections.abc import Iterator
+
 from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, Layout
 from forwardpass.jit.control import loop
 from forwardpass.jit.instructions import look_up_bytes
@@ -61,12 +63,17 @@ class PackedBlock(_Block):
             number &= 15
         return (number << 16) | (number & 0xFFFF) if self.layout.inputs.paired else number
 
-    def offset(self, run: Index, vector: Index) -> Value:
+    def offsets(self, vector: Index) -> Iterator[Value]:
+        """Per run, with its multiplier applied; none if the format has no offset."""
+        if not self.format.has_offset:
+            return
         offset = from_half(self._field(self.layout.offset_at, vector, U16))
         if self.format.runs == 1:
-            return offset
-        number = self._field(run + self.layout.offset_multipliers_at, vector, U8).to(I32)
-        return offset * (number >> 4 if self.format.small_multipliers else number).to(F32)
+            yield offset
+            return
+        for run in range(self.format.runs):
+            number = self._field(self.layout.offset_multipliers_at + run, vector, U8).to(I32)
+            yield offset * (number >> 4 if self.format.small_multipliers else number).to(F32)
 
 
 class WideBlock(_Block):
@@ -90,8 +97,9 @@ class WideBlock(_Block):
     def multiplier(self, run: Index, vector: Index) -> Value:
         return self._field(self._multiplier_at(run), vector, I32)
 
-    def offset(self, run: Index, vector: Index) -> Value:
-        return self._field(self._offset_at(run), vector, F32)
+    def offsets(self, vector: Index) -> Iterator[Value]:
+        for run in range(self.format.runs * self.format.has_offset):
+            yield self._field(self._offset_at(run), vector, F32)
 
     def fill_from(self, packed: PackedBlock) -> None:
         format, vectors = self.format, range(PANEL_VECTORS)
@@ -102,8 +110,7 @@ class WideBlock(_Block):
                     self._place(self._operands_at(chunk, quad), v, U32)[0] = operands
         for v in vectors:
             self._place(format.block, v, F32)[0] = packed.scale(v)
-            for run in loop(format.runs):
-                if format.runs > 1:
-                    self._place(self._multiplier_at(run), v, I32)[0] = packed.multiplier(run, v)
-                if format.has_offset:
-                    self._place(self._offset_at(run), v, F32)[0] = packed.offset(run, v)
+            for run in range(format.runs if format.runs > 1 else 0):
+                self._place(self._multiplier_at(run), v, I32)[0] = packed.multiplier(run, v)
+            for run, offset in enumerate(packed.offsets(v)):
+                self._place(self._offset_at(run), v, F32)[0] = offset

@@ -22,7 +22,9 @@ def _mean(x: Pointer, size: int, term: Callable[[Value], Value]) -> Value:
     return sum_lanes(total.value) / size
 
 
-def _normalize(out: Pointer, x: Pointer, weight: Pointer, eps: Value, size: int, centred: bool) -> None:
+def _normalize(
+    out: Pointer, x: Pointer, weight: Pointer, eps: Value, size: int, centred: bool
+) -> None:
     mean = _mean(x, size, lambda a: a) if centred else 0.0
     inverse = 1.0 / sqrt(_mean(x, size, lambda a: (a - mean) * (a - mean)) + eps)
     for first, lanes in pieces(size, _SUM_LANES):
