@@ -1,17 +1,20 @@
 """Every family against the stored logits of transformers, at other sizes than the zoo's."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import passes
 import pytest
 import tiny
+from edited import edited
 from model_cases import IDS, KEPT, MODELS, expected, write_model
 
 from forwardpass.backends.graph import survey
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.convert.export import export
 from forwardpass.convert.mix import find_mix
+from forwardpass.models import registry
 
 each_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 
@@ -42,6 +45,7 @@ def test_from_the_gguf_file_that_we_write(case, tmp_path):
     np.testing.assert_allclose(logits(tmp_path / "model.gguf"), wanted, atol=2e-4)
 
 
+@pytest.mark.parametrize("case", [*tiny.FAMILIES, "odd-sizes"], indirect=True)
 def test_on_the_cpu_back_end(case):
     folder, wanted = case
     assert np.median(passes.errors(logits(folder, backend="cpu", kv="f16"), wanted)) < 0.035
@@ -99,3 +103,18 @@ def test_tap_names_are_stable():
         "final_norm",
         "logits",
     ]
+
+
+def test_the_family_that_the_docs_walk_through(monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    example = {}
+    exec(page.rpartition("```python")[2].partition("```")[0], example)
+    monkeypatch.setitem(registry._MODEL_TYPES, "finch", example["FAMILIES"][0])
+    finch = edited("qwen3", architectures=["FinchForCausalLM"], model_type="finch")
+    tensors = {
+        name.replace("q_norm", "query_norm").replace("k_norm", "key_norm"): tensor
+        for name, tensor in finch.tensors.items()
+    }
+    np.testing.assert_allclose(
+        logits(replace(finch, tensors=tensors)), expected("qwen3"), atol=2e-4
+    )

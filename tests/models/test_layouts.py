@@ -32,6 +32,16 @@ def test_flat_and_nested_rope_settings():
     nested = edited("qwen3", rope_parameters={"rope_type": "yarn", "rope_theta": 5e5, **scaling})
     assert_same(flat, nested)
     assert rope_of(flat).base == 5e5
+    # As when a user follows an older guide to switch YaRN on.
+    both = edited(
+        "qwen3", rope_parameters={"rope_theta": 5e5}, rope_scaling={"type": "yarn", **scaling}
+    )
+    assert_same(both, nested)
+
+
+def test_a_gguf_window_pattern_of_zeros_and_ones():
+    numbers = in_gguf("gemma4", settings={"attention.sliding_window_pattern": [1, 0, 1, 0]})
+    assert_same(numbers, tiny.path("gemma4"))
 
 
 def test_gemma3_with_a_rope_for_each_layer_type():

@@ -118,6 +118,7 @@ def test_an_adapter_for_another_base_is_refused_with_the_shapes(tmp_path):
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({"lora_alpha": "many"}, "many"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        ({"alpha_pattern": {"(.*)*x": 1}}, "too long"),
         ({"tensors": {f"{Q_PROJ}.lora_A.weight": np.ones((4, 64))}}, "one of the two factors"),
         ({"tensors": {f"{Q_PROJ}.bias": np.ones(64)}}, "q_proj.bias"),
     ],

@@ -136,10 +136,12 @@ def _peft_scale(label: str, config: Mapping[str, Any], module: str, rank: int) -
     alpha = config.get("lora_alpha", 8)
     try:
         for pattern, value in dict(config.get("alpha_pattern") or {}).items():
+            if len(re.findall(r"[*+?{|]", pattern)) > 4 or re.search(r"\)[*+{]", pattern):
+                raise ValueError(f"{pattern[:80]!r} could take too long to match")
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 alpha = value
                 break
-    except (re.error, TypeError, ValueError) as error:
+    except (re.error, TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"{label} has an invalid alpha_pattern ({error}); mend it") from error
     if not _is_number(alpha):
         raise ModelError(f"{label} has the alpha {alpha!r} for {module!r}; it must be a number")

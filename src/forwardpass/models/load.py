@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,9 @@ from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.lora import Adapter
 from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.errors import ModelError
-from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
 from forwardpass.models.loading.settings import Settings
 from forwardpass.models.loading.shelf import Shape, Shelf
-from forwardpass.models.loading.translation import Translation
 from forwardpass.models.loading.weights import Weights
 from forwardpass.models.model import GGUFForm, Model
 from forwardpass.models.registry import gguf_family, text_model
@@ -26,12 +25,9 @@ _SWITCHED_OFF = {
     "attention.causal": True,
     "attention.max_alibi_bias": 0,
     "attention.clamp_kqv": 0,
-    "embedding_scale": 1,
-    "residual_scale": 1,
-    "logit_scale": 1,
-    "expert_weights_scale": 1,
     "pooling_type": 0,
 }
+_UNSCALED = ("embedding_scale", "residual_scale", "logit_scale", "expert_weights_scale")
 
 
 def load_model(
@@ -44,17 +40,15 @@ def load_model(
 
     A step's spans name their adapter by its key in `adapters`.
     """
-    stored = Settings(checkpoint.metadata, checkpoint.name)
-    source = (gguf_family(stored), None) if checkpoint.format == "gguf" else text_model(stored)
-    model = _build(*source, stored, Shelf(checkpoint.tensors, checkpoint.name), context, adapters)
+    model = _build(checkpoint, Shelf(checkpoint.tensors, checkpoint.name), context, adapters or {})
     _check_context(checkpoint.name, model, context or 0)
     return model
 
 
 def outline(config: Mapping[str, Any]) -> GGUFForm:
     """The GGUF settings and tensors that a config.json calls for, with zeros for weights."""
-    stored = Settings(config, "config.json")
-    return _build(*text_model(stored), stored, _Zeros({}, stored.label), None, None).gguf
+    empty = Checkpoint("config.json", "safetensors", Path(), config, {})
+    return _build(empty, _Zeros({}, empty.name), None, {}).gguf
 
 
 class _Zeros(Shelf):
@@ -63,18 +57,20 @@ class _Zeros(Shelf):
 
 
 def _build(
-    family: Family,
-    translation: Translation | None,
-    stored: Settings,
-    shelf: Shelf,
-    context: int | None,
-    adapters: Mapping[str, Adapter] | None,
+    checkpoint: Checkpoint, shelf: Shelf, context: int | None, adapters: Mapping[str, Adapter]
 ) -> Model:
+    stored, translation = Settings(checkpoint.metadata, checkpoint.name), None
+    if checkpoint.format == "gguf":
+        family = gguf_family(stored)
+    else:
+        family, translation = text_model(stored)
     prefix = f"{family.architecture}."
     own = {k.removeprefix(prefix): v for k, v in stored.values.items() if k.startswith(prefix)}
     settings = Settings(translation.metadata if translation else own, stored.label, prefix)
     settings.require(_SWITCHED_OFF)
-    weights = Weights(shelf, family, translation, adapters or {})
+    for key in _UNSCALED:
+        settings.choice(key, [0, 1], 1)
+    weights = Weights(shelf, family, translation, adapters)
     metadata = {prefix + key: value for key, value in settings.values.items()}
     gguf = GGUFForm(family.architecture, metadata, weights.in_gguf_form)
     model = family.build(Loader(settings, weights, gguf, context))

@@ -1,7 +1,6 @@
 """The families that we run, and how a checkpoint's architecture picks one."""
 
 import re
-from dataclasses import replace
 
 from forwardpass.errors import ModelError
 from forwardpass.models.families import (
@@ -59,7 +58,7 @@ def text_model(config: Settings) -> tuple[Family, Translation]:
     if model_type in _WRAPPERS:
         inner = config.section("text_config") if "text_config" in config else config
         if config.flag("tie_word_embeddings", model_type == "mistral3"):
-            inner = replace(inner, values={**inner.values, "tie_word_embeddings": True})
+            inner = inner.overriding({"tie_word_embeddings": True})
         config, model_type = inner, _WRAPPERS[model_type]
         if config.values.get("model_type") not in list(_WRAPPERS):
             model_type = config.choice("model_type", sorted(_MODEL_TYPES), model_type)

@@ -18,11 +18,12 @@ from forwardpass.models.loading.translation import (
 )
 from forwardpass.models.model import Layer, Model, Sublayer
 
+_SCORE_CAP, _LOGIT_CAP = "attn_logit_softcapping", "final_logit_softcapping"
+
 
 def build_gemma2(load: Loader) -> Model:
-    load = _with_scale(load, layers_of_27b=46).assuming(
-        {SLIDING_PATTERN: 2, "attention.sliding_window": 4096}
-    )
+    load = _with_scale(load, layers_of_27b=46)
+    load = load.assuming({SLIDING_PATTERN: 2, "attention.sliding_window": 4096})
     rope = load_rope(load)
     layers = [
         sandwich(each, each.attention(rope), each.feed_forward(geglu)) for each in load.layers()
@@ -61,48 +62,42 @@ def _with_scale(load: Loader, layers_of_27b: int) -> Loader:
 
 
 def from_gemma2(config: Settings) -> Translation:
-    caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-    to = _translate(
-        config.over(caps | {"vocab_size": 256_000, "max_position_embeddings": 8192}), 2, 2
-    )
+    to = _translate(config.over(_GEMMA2_DEFAULTS), period=2, usual_period=2)
     add_rope(to, rope_settings(config))
-    to.metadata["attn_logit_softcapping"] = (
-        to.config.optional_number("attn_logit_softcapping") or 0.0
-    )
+    to.metadata[_SCORE_CAP] = to.config.optional_number(_SCORE_CAP) or 0.0
     return to
 
 
 def from_gemma3(config: Settings) -> Translation:
-    config.require({"attn_logit_softcapping": None})
+    config.require({_SCORE_CAP: None})
     to = _translate(config, config.count("sliding_window_pattern", 6), usual_period=6)
-    if "rope_parameters" in config:
-        add_both_ropes(to, config.section("rope_parameters"))
-    else:
-        add_rope(to, rope_settings(config, base=1e6))
-        to.metadata["rope.freq_base_swa"] = config.number("rope_local_base_freq", 10_000.0, above=1)
+    add_both_ropes(to)
     return to
 
 
-def add_both_ropes(to: Translation, ropes: Settings) -> None:
+def add_both_ropes(to: Translation) -> None:
+    """Newer configs have a section for each layer type; older ones have flat keys."""
+    config = to.config
+    ropes = config.section("rope_parameters")
     if other := set(ropes.values) - {FULL, SLIDING}:
         raise ropes.unsupported(min(other), f"{FULL}, {SLIDING}")
-    add_rope(to, ropes.section(FULL).over({"rope_theta": 1e6}))
-    local = ropes.section(SLIDING)
-    local.require({"rope_type": "default", "type": "default", "partial_rotary_factor": 1})
-    to.metadata["rope.freq_base_swa"] = local.number("rope_theta", 10_000.0, above=1)
+    far = ropes.section(FULL).overriding(config.section("rope_scaling").values)
+    add_rope(to, far.over({"rope_theta": config.number("rope_theta", 1e6)}))
+    near = ropes.section(SLIDING)
+    near.require({"rope_type": "default", "type": "default", "partial_rotary_factor": 1})
+    flat_base = config.number("rope_local_base_freq", 10_000.0)
+    to.metadata["rope.freq_base_swa"] = near.number("rope_theta", flat_base, above=1)
 
 
 def translate_gemma(config: Settings) -> Translation:
     to = translate_decoder(config.over(_DEFAULTS), GELU_TANH)
     config.choice("use_bidirectional_attention", [False, "vision"], False)
-    to.metadata["final_logit_softcapping"] = (
-        config.optional_number("final_logit_softcapping") or 0.0
-    )
+    to.metadata[_LOGIT_CAP] = config.optional_number(_LOGIT_CAP) or 0.0
     return to
 
 
 def _translate(config: Settings, period: int, usual_period: int) -> Translation:
-    to = translate_gemma(config.over({"sliding_window": 4096}))
+    to = translate_gemma(config)
     to.add_windows(all_but_every(period, to.layers), usual=all_but_every(usual_period, to.layers))
     to.metadata["attention.scale"] = config.number("query_pre_attn_scalar", 256) ** -0.5
     return to
@@ -119,7 +114,14 @@ _DEFAULTS = {
     "head_dim": 256,
     "hidden_activation": GELU_TANH[0],
     "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
     "tie_word_embeddings": True,
+}
+_GEMMA2_DEFAULTS = {
+    "vocab_size": 256_000,
+    "max_position_embeddings": 8192,
+    _SCORE_CAP: 50.0,
+    _LOGIT_CAP: 30.0,
 }
 SANDWICH_NORMS = NORMS | {
     "post_attention_norm": "post_attention_layernorm",

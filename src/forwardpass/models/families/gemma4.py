@@ -159,7 +159,7 @@ def _layer_embeddings(load: Loader) -> LayerEmbeddings | None:
 
 def from_gemma4(config: Settings) -> Translation:
     config = config.over(_DEFAULTS)
-    to = gemma.translate_gemma(replace(config, values={**config.values, "per_layer_config": None}))
+    to = gemma.translate_gemma(config.overriding({"per_layer_config": None}))
     usual = [SLIDING if slides else FULL for slides in all_but_every(6, to.layers)]
     slides = [kind == SLIDING for kind in to.layer_types([FULL, SLIDING], usual)[:-1]] + [False]
     local_size, local_heads = to.head_size, to.metadata["attention.head_count_kv"]
@@ -180,7 +180,7 @@ def from_gemma4(config: Settings) -> Translation:
         "rope.dimension_count_swa": local_size,
         PER_LAYER: config.count("hidden_size_per_layer_input", 0, low=0),
     }
-    gemma.add_both_ropes(to, config.section("rope_parameters"))
+    gemma.add_both_ropes(to)
     to.promised.add("layer_output_scale.weight")
     if not config.flag("attention_k_eq_v", False):
         to.promised.add("attn_v.weight")

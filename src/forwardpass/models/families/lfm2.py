@@ -1,6 +1,5 @@
 """LFM2: most layers mix tokens with a short convolution, and only a few with attention."""
 
-from dataclasses import replace
 from functools import partial
 
 from forwardpass.models.blocks.basic import Block
@@ -50,7 +49,7 @@ def from_lfm2(config: Settings) -> Translation:
         "rms_norm_eps": config.number("norm_eps", 1e-5),
         "tie_word_embeddings": tied,
     }
-    to = translate_decoder(replace(config, values={**config.values, **renamed}))
+    to = translate_decoder(config.overriding(renamed))
     add_rope(to, rope_settings(config, base=1e6))
     attending = list(range(to.layers))
     if "full_attn_idxs" in config:

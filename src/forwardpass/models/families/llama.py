@@ -65,7 +65,7 @@ def from_mixtral(config: Settings) -> Translation:
 def from_ministral3(config: Settings) -> Translation:
     to = _with_window(translate_decoder(config.over({"rms_norm_eps": 1e-5, "head_dim": 128})))
     rope, rate = rope_settings(config), "llama_4_scaling_beta"
-    add_rope(to, replace(rope, values={**rope.values, rate: None}))
+    add_rope(to, rope.overriding({rate: None}))
     to.metadata["attention.temperature_scale"] = rope.optional_number(rate) or 0.0
     return to
 

@@ -1,7 +1,5 @@
 """Phi-3 and Phi-4-mini: Llama with fused projections, and a window or LongRoPE."""
 
-from dataclasses import replace
-
 from forwardpass.models.blocks.feed_forward import FeedForward
 from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
@@ -29,7 +27,7 @@ def from_phi3(config: Settings) -> Translation:
     to = translate_decoder(config.over({"rms_norm_eps": 1e-5}))
     rope = rope_settings(config).over({TRAINED: 4096})
     if rope.values.get(rope.first_of(["rope_type", "type"])) in ("su", "yarn"):  # its early names
-        rope = replace(rope, values={**rope.values, "rope_type": "longrope"})
+        rope = rope.overriding({"rope_type": "longrope"})
     add_rope(to, rope, partial=True)
     to.metadata["attention.sliding_window"] = 0  # llama.cpp wants the key
     to.add_windows(["sliding_window" in config] * to.layers)

@@ -121,6 +121,7 @@ def _feed_forward(layer: Loader) -> Block:
 
 def from_dense(config: Settings) -> Translation:
     to = translate_decoder(config.over({"head_dim": 256}))
+    config.choice("output_gate_type", ["swish", "silu"], "silu")
     rope = rope_settings(config).over(
         {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
     )

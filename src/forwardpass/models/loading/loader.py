@@ -28,19 +28,24 @@ class Loader:
     gguf: GGUFForm
     context: int | None  # as the user asked
     index: int = -1  # of the layer
+    slides: bool = False  # whether the layer's attention is local, if the model has a window
 
     def layers(self) -> Iterator[Loader]:
         for index in range(self.layer_count):
-            yield replace(self, settings=self.settings.at(index), index=index)
+            settings = self.settings.at(index)
+            if isinstance(self.settings.values.get(SLIDING_PATTERN), list):
+                slides = settings.flag(SLIDING_PATTERN)
+            else:  # a period, whose last layer sees everything
+                period = settings.count(SLIDING_PATTERN, 0, low=0)
+                slides = period == 0 or (index + 1) % period != 0
+            yield replace(self, settings=settings, index=index, slides=slides)
 
     def assuming(self, defaults: dict[str, object]) -> Loader:
         """With the settings that a family's files leave unsaid."""
         return replace(self, settings=self.settings.over(defaults))
 
     def overriding(self, values: dict[str, object]) -> Loader:
-        return replace(
-            self, settings=replace(self.settings, values={**self.settings.values, **values})
-        )
+        return replace(self, settings=self.settings.overriding(values))
 
     @property
     def layer_count(self) -> int:
@@ -92,14 +97,6 @@ class Loader:
         """The context before RoPE was scaled."""
         key = "rope.scaling.original_context_length"
         return self.settings.count(key, self.max_context, high=MAX_CONTEXT)
-
-    @property
-    def slides(self) -> bool:
-        """The pattern is a flag per layer, or a period whose last layer sees everything."""
-        if isinstance(self.settings.values.get(SLIDING_PATTERN), bool):
-            return self.settings.flag(SLIDING_PATTERN)
-        period = self.settings.count(SLIDING_PATTERN, 0, low=0)
-        return period == 0 or (self.index + 1) % period != 0
 
     @property
     def window(self) -> int | None:

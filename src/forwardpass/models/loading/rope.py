@@ -19,12 +19,13 @@ NEVER_TURNS = 1e30  # GGUF's divisor for a pair that RoPE leaves alone
 
 def rope_settings(config: Settings, base: float = 10_000.0) -> Settings:
     """The same keys, whether the config nests them (rope_parameters) or, being older, doesn't."""
-    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    flat = {k: config.values[k] for k in ("rope_theta", "partial_rotary_factor") if k in config}
-    rope = config.section(key).over({"rope_theta": base} | flat)
+    nested = config.section("rope_parameters")
+    rope = config.section("rope_scaling") if config.values.get("rope_scaling") else nested
+    for key in ("rope_theta", "partial_rotary_factor"):
+        rope = rope.over({key: each.values[key] for each in (config, nested) if key in each})
     if TRAINED in config:
-        rope = replace(rope, values={**rope.values, TRAINED: config.values[TRAINED]})
-    return rope
+        rope = rope.overriding({TRAINED: config.values[TRAINED]})
+    return rope.over({"rope_theta": base})
 
 
 def add_rope(to: Translation, rope: Settings, partial: bool = False) -> None:

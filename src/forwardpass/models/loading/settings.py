@@ -93,6 +93,9 @@ class Settings:
         """With `defaults` for the keys that are absent. A null stays null."""
         return replace(self, values={**defaults, **self.values})
 
+    def overriding(self, values: Mapping[str, Any]) -> Settings:
+        return replace(self, values={**self.values, **values})
+
     def first_of(self, keys: Sequence[str]) -> str:
         """Whichever spelling of a key is used."""
         return next((key for key in keys if key in self), keys[0])
