@@ -39,6 +39,13 @@ class Pointer:
         offset = as_value(index).to(I64).ir
         return Pointer(builder().gep(self.ir, [offset], source_etype=self.type.llvm()), self.type)
 
+    def pinned(self) -> Pointer:
+        """The same address, kept in a register: LLVM can't work it out again inside a loop."""
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return Pointer(
+            builder().asm(signature, "", "=r,0", [self.ir], side_effect=False), self.type
+        )
+
     def load(self, index: Index, lanes: int | None) -> Value:
         loaded = builder().load((self + index).ir, typ=self.type.llvm(lanes), align=1)
         return Value(loaded, self.type, lanes)

@@ -18,7 +18,7 @@ from forwardpass.jit.values import Value, constant, select
 # The words that the team shares, each on a cache line of its own.
 TICKET, UNFINISHED, RUNNING, PROGRAM, BOARD_WORDS = range(0, 80, 16)
 
-# A program is a table of stages, ended by zeros. A stage has an item for each strip of each segment:
+# A program is a table of stages, ended by zeros. An item is a strip of a segment. A stage is:
 #   segments, strips for few rows, strips for many rows, calls, number of calls, tapered
 STAGE_WORDS = 6
 # Each call's columns are cut into those strips, at multiples of its grain:
@@ -39,7 +39,7 @@ class _Stage:
         self.items = self.segments[0] * self.strips
 
     def _edge(self, strip: Value, grains: Value) -> Value:
-        """Where a strip begins. Tapered strips shrink toward the end, so threads finish together."""
+        """Where a strip begins. Tapered strips get narrower, so that threads finish together."""
         count = self.strips
         weight = select(self.words[5] != 0, 2 * count - strip, count)
         return (2 * grains * strip * weight + count * count) // (2 * count * count)

@@ -29,7 +29,7 @@ class FloatPanel:
         self.type, size = type, TYPES[type].block_bytes
         self.in_pairs = type == "BF16" and target().has_bf16_dot
         self.column_bytes = size * panel_rows(target())
-        self.start = weights + first_row * width * size
+        self.start = (weights + first_row * width * size).pinned()
 
     def pairs(self, column: Value) -> list[Value]:
         lanes, place = target().lanes, self.start + column * self.column_bytes
@@ -88,7 +88,7 @@ def matmul_floats(
     most, *fewer = (6, 4, 2, 1) if target().registers == 16 else (12, 8, 4, 2, 1)
 
     def add(row: Value, count: int, column: Value, start: Value, stop: Value) -> None:
-        inputs = [x.row(row + t) for t in range(count)]
+        inputs = [x.row(row + t).pinned() for t in range(count)]
         results = [out.row(row + t) + column for t in range(count)]
         _add_products(FloatPanel(weights, column, width, type), inputs, results, start, stop)
 

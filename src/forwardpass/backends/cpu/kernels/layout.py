@@ -98,7 +98,7 @@ class Layout:
 
     @property
     def wide_block_bytes(self) -> int:
-        """Unpacked: a byte per weight, then 32 bits for the scale and each multiplier and offset."""
+        """Unpacked: a byte per weight, then 32 bits per scale, multiplier and offset."""
         runs = self.format.runs
         return self.format.block + 4 * (1 + runs * (runs > 1) + runs * self.format.has_offset)
 

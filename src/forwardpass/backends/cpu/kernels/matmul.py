@@ -37,11 +37,22 @@ def _cells(rows: int) -> Iterator[tuple[int, int]]:
 
 def _crowded(rows: int) -> bool:
     """Whether a second set of sums would not fit in the registers beside the first."""
-    return 2 * rows * PANEL_VECTORS + 6 > target().registers
+    inputs = rows if target().byte_dot == "signed" else 1
+    return 2 * rows * PANEL_VECTORS + inputs + 5 > target().registers
 
 
 def _broadcast(place: Pointer) -> Value:
     return place.view(I32)[0].splat(target().lanes)
+
+
+def _input_quads(x: Pointer, quads: range) -> Iterator[Value]:
+    """Each in all the lanes. x86 broadcasts as it loads; Arm's `sdot` can pick a lane itself."""
+    if target().byte_dot != "signed":
+        yield from (_broadcast(x + 4 * quad) for quad in quads)
+        return
+    for first in quads[::4]:
+        four = x.view(I32).load(first, 4)
+        yield from (four.shuffle([lane] * target().lanes) for lane in range(4))
 
 
 def _span_sums(block: Block, inputs: list[Pointer], chunk: Value, span: int) -> Cells:
@@ -53,10 +64,11 @@ def _span_sums(block: Block, inputs: list[Pointer], chunk: Value, span: int) -> 
         zero = constant(0, I32, target().lanes)
         start = _broadcast(x + form.starts_at + 4 * index) if form.bias else zero
         sums |= {(t, v): start.view(I16) if form.paired else start for v in _VECTORS}
-    for quad in range(span * form.span // 4, (span + 1) * form.span // 4):
+    quads = range(span * form.span // 4, (span + 1) * form.span // 4)
+    streams = [_input_quads(x + chunk * layout.chunk, quads) for x in inputs]
+    for quad in quads:
         weights = [block.operands(chunk, quad, v) for v in _VECTORS]
-        for t, x in enumerate(inputs):
-            codes = _broadcast(x + chunk * layout.chunk + 4 * quad)
+        for t, codes in enumerate(map(next, streams)):
             if form.paired:  # both products, then both sums: AMD's pipes share that order best
                 pairs = [pin(dot_byte_pairs(weights[v], codes)) for v in _VECTORS]
                 sums |= {(t, v): pin(sums[t, v] + pairs[v]) for v in _VECTORS}
@@ -124,7 +136,7 @@ class _Product:
         return WideBlock(self.layout, self.tile.scratch + place * self.layout.wide_block_bytes)
 
     def _inputs(self, row: Value, count: int) -> list[Pointer]:
-        return [self.x.row(row + t).view(U8) for t in range(count)]
+        return [self.x.row(row + t).view(U8).pinned() for t in range(count)]
 
     def _results(self, row: Value, count: int, column: Value) -> dict[tuple[int, int], Pointer]:
         lanes = target().lanes

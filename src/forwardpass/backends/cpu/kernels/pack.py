@@ -1,4 +1,4 @@
-"""Rearranges a file's rows into panels, once, at load. A last, partial panel repeats the last row."""
+"""Rearranges a file's rows into panels, at load. A last, partial panel repeats the last row."""
 
 from collections.abc import Iterator, Sequence
 

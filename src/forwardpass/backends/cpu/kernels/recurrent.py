@@ -40,7 +40,7 @@ State = Annotated[StateFields, _decode_state]
 def short_conv(
     tile: Tile, out: Matrix, x: Matrix, filters: Matrix, state: State, *, taps: int
 ) -> None:
-    """`filters` is [taps, width]. The state is the last inputs: [width / lanes, taps - 1, lanes]."""
+    """`filters` is [taps, width]; the state, the last inputs, [width / lanes, taps - 1, lanes]."""
     lanes = target().lanes
     for row in tile.rows():
         old, new = state.of_row(row)
