@@ -14,6 +14,7 @@ from forwardpass.models.loading.settings import MAX_CONTEXT, Settings
 from forwardpass.models.loading.translation import Translation
 
 TRAINED = "original_max_position_embeddings"
+_ALSO_FLAT = ("rope_theta", "partial_rotary_factor")
 NEVER_TURNS = 1e30  # GGUF's divisor for a pair that RoPE leaves alone
 
 
@@ -21,8 +22,8 @@ def rope_settings(config: Settings, base: float = 10_000.0) -> Settings:
     """The same keys, whether the config nests them (rope_parameters) or, being older, doesn't."""
     nested = config.section("rope_parameters")
     rope = config.section("rope_scaling") if config.values.get("rope_scaling") else nested
-    for key in ("rope_theta", "partial_rotary_factor"):
-        rope = rope.over({key: each.values[key] for each in (config, nested) if key in each})
+    for outer in (nested, config):
+        rope = rope.over({k: outer.values[k] for k in _ALSO_FLAT if k in outer})
     if TRAINED in config:
         rope = rope.overriding({TRAINED: config.values[TRAINED]})
     return rope.over({"rope_theta": base})
