@@ -37,7 +37,7 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _TYPE_NAMES = {stored.id: name for name, stored in TYPES.items()}
 _MAX_KEYS = 1 << 16
-_MAX_ARRAY_ITEMS = 4_000_000  # in all arrays together; Gemma's vocabulary takes 1.3 million
+_MAX_ARRAY_ITEMS = 2_500_000  # in all arrays together; Gemma's vocabulary takes 1.3 million
 
 
 def read_gguf(file: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
