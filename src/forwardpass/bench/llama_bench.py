@@ -27,7 +27,7 @@ class LlamaBench:
         # Prefills and decodes from an empty cache can share a start.
         plain = [work for work in works if not (work.prompt and work.decoded)]
         batches = [plain, *([work] for work in works if work not in plain)]
-        rates = {}
+        rates: dict[Work, float] = {}
         for batch in filter(None, batches):
             rates |= self._run(setting, batch)
         return [rates[work] for work in works]

@@ -33,7 +33,7 @@ def stdin_is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-class FileText(click.ParamType):
+class FileText(click.ParamType[str]):
     """A file's text."""
 
     name = "file"
@@ -42,7 +42,7 @@ class FileText(click.ParamType):
         return read_file(value)
 
 
-class TextOrFile(click.ParamType):
+class TextOrFile(click.ParamType[Any]):
     """Text that holds `sign`, as any such text does, or else the name of a file with the text."""
 
     name = "text|file"

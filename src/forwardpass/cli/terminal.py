@@ -63,7 +63,7 @@ def _styled(text: str, code: str, stream: TextIO) -> str:
 
 
 @contextmanager
-def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
+def progress(label: str, total: float, done: int = 0) -> Iterator[Callable[[float], None]]:
     """A bar with the time left, or in a log a line now and then. Call it with the amount done."""
     if not sys.stderr.isatty():
         yield _progress_lines(label, total, done)

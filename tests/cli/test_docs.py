@@ -1,0 +1,56 @@
+"""The manual's shell examples run, on a tiny model, and it names every option."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from commands import invoke
+
+from forwardpass.cli.options import DEFAULT_MODEL
+
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = ("cli.md", "scaling.md")
+EXAMPLES = [
+    example
+    for page in PAGES
+    for example in re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+]
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda e: re.search(r"forwardpass (\w+)", e)[1])
+def test_an_example_runs(example, tmp_path):
+    tiny.write(tmp_path / DEFAULT_MODEL)  # a folder comes before a hub id
+    (tmp_path / "notes.txt").write_text("Air scatters blue light more than red.\n")
+    done = subprocess.run(
+        [
+            "bash",
+            "-eo",
+            "pipefail",
+            "-c",
+            'forwardpass() { "$PYTHON" -m forwardpass "$@"; }\n' + example,
+        ],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHON": sys.executable, "HF_HUB_OFFLINE": "1"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout or (tmp_path / "answers.jsonl").read_text()
+
+
+@pytest.mark.parametrize("command", ["run", "chat", "tokenize", "perplexity", "bench", "batch"])
+def test_the_manual_names_every_option(command):
+    manual = "".join((DOCS / page).read_text("utf-8") for page in PAGES)
+    options = re.findall(
+        r"^  (-\S+(?:(?:,| /) -\S+)*)", invoke(command, "--help").out, re.MULTILINE
+    )
+    spellings = [re.findall(r"-[\w-]+", option) for option in options]
+    assert len(spellings) > 5
+    assert [s for s in spellings if not any(re.search(rf"[` ]{f}\b", manual) for f in s)] == []
