@@ -87,6 +87,8 @@ def test_an_allowed_origin_passes_its_preflight(server):
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
         (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"messages": HELLO * 20_000}, "50000 values"),
+        (CHAT, {"messages": [1] * 100_000}, "messages[0]"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"temperature": -1}, "temperature"),

@@ -1,4 +1,4 @@
-"""Reads a request's JSON, within the limits on time, size and nesting."""
+"""Reads a request's JSON, within the limits on time, size and shape."""
 
 import asyncio
 from typing import Any
@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from forwardpass.errors import RequestError
 from forwardpass.server.errors import Json, Refusal
-from forwardpass.server.settings import CLIENT_TIMEOUT, MAX_BODY_BYTES, MAX_NESTING
+from forwardpass.server.settings import CLIENT_TIMEOUT, MAX_BODY_BYTES, MAX_NESTING, MAX_VALUES
 
 
 async def read_body(request: Request) -> bytes:
@@ -34,16 +34,19 @@ def parse_body(body: bytes) -> Json:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")
-    if _depth(value) > MAX_NESTING:
-        raise RequestError(f"the body nests deeper than {MAX_NESTING} levels: flatten it")
+    _check_shape(value)
     return value
 
 
-def _depth(value: Json) -> int:
-    level: list[Any] = [value]
-    depth = 0
-    while level:
-        depth += 1
-        children = (c for node in level for c in (node.values() if type(node) is dict else node))
-        level = [child for child in children if type(child) in (dict, list)]
-    return depth
+def _check_shape(body: Json) -> None:
+    """Goes down level by level. Each value costs time later, so their number is limited too."""
+    level: list[Any] = [body]
+    count = 0
+    for _ in range(MAX_NESTING):
+        values = [v for node in level for v in (node.values() if type(node) is dict else node)]
+        count += sum(type(value) is not int for value in values)  # token ids come in great numbers
+        if count > MAX_VALUES:
+            raise RequestError(f"the body holds over {MAX_VALUES} values: send less at a time")
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return
+    raise RequestError(f"the body nests deeper than {MAX_NESTING} levels: flatten it")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 64
+MAX_VALUES = 50_000  # in a body, not counting whole numbers
 MAX_PROMPTS = 256
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20

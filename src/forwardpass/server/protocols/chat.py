@@ -13,7 +13,7 @@ from forwardpass.llm.service import Service
 from forwardpass.server.errors import Json
 from forwardpass.server.protocols.call import Event
 from forwardpass.server.protocols.choices import ChoiceCall, ChoiceOptions
-from forwardpass.server.protocols.fields import SMALL, Fields, Limit
+from forwardpass.server.protocols.fields import SMALL, Fields, Limit, Many
 from forwardpass.server.protocols.logprobs import chat_logprobs
 from forwardpass.server.protocols.options import (
     REASONING_BUDGETS,
@@ -35,11 +35,11 @@ class ChatBody(ChoiceOptions, ChatOptions):
     HARMLESS = {*ChoiceOptions.HARMLESS, "prediction"}
     NEUTRAL = {**ChoiceOptions.NEUTRAL, "modalities": ["text"], "verbosity": "medium"}
 
-    messages: list[Json]
+    messages: Many[Json]
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: Annotated[list[Tool], SMALL] = []
+    tools: Annotated[Many[Tool], SMALL] = []
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -1,13 +1,18 @@
 """Checks the fields of a body. None is ignored unless it is listed as changing nothing."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 import pydantic_core
 
 from forwardpass.errors import RequestError
 from forwardpass.server.settings import MAX_SCHEMA_BYTES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+
+T = TypeVar("T")
+# Pydantic would otherwise describe each of a million wrong items or fields.
+Many = Annotated[list[T], pydantic.FailFast()]
+_MAX_FIELDS = 256
 
 
 class Fields(pydantic.BaseModel):
@@ -23,6 +28,8 @@ class Fields(pydantic.BaseModel):
     def _drop_what_changes_nothing(cls, body: object) -> object:
         if not isinstance(body, dict):
             return body
+        if len(body) > _MAX_FIELDS:
+            raise ValueError(f"has over {_MAX_FIELDS} fields")
         return {
             name: value
             for name, value in body.items()
@@ -97,7 +104,7 @@ BY_TYPE = pydantic.Field(discriminator="type")
 
 Schema = Annotated[dict[str, Any], SMALL]
 Stops = Annotated[
-    list[str], pydantic.BeforeValidator(_listed), pydantic.AfterValidator(_check_stops)
+    Many[str], pydantic.BeforeValidator(_listed), pydantic.AfterValidator(_check_stops)
 ]
 # -1 is how some clients say "no limit".
 Limit = Annotated[int, pydantic.Field(ge=-1)]

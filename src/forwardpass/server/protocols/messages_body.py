@@ -14,6 +14,7 @@ from forwardpass.server.protocols.fields import (
     Fields,
     History,
     Limit,
+    Many,
     Schema,
     Stops,
 )
@@ -32,7 +33,7 @@ class Text(History):
     text: str
 
 
-Texts = Annotated[list[Annotated[Text, BY_TYPE]], OR_TEXT]
+Texts = Annotated[Many[Annotated[Text, BY_TYPE]], OR_TEXT]
 
 
 class Thought(History):
@@ -60,7 +61,7 @@ class ToolResult(History):
 
 class UserTurn(History):
     role: Literal["user", "system"]
-    content: Annotated[list[Annotated[Text | ToolResult, BY_TYPE]], OR_TEXT]
+    content: Annotated[Many[Annotated[Text | ToolResult, BY_TYPE]], OR_TEXT]
 
     def as_messages(self) -> Iterator[Json]:
         results = [block for block in self.content if isinstance(block, ToolResult)]
@@ -71,7 +72,7 @@ class UserTurn(History):
 
 class AssistantTurn(History):
     role: Literal["assistant"]
-    content: Annotated[list[Annotated[Text | Thought | ToolUse, BY_TYPE]], OR_TEXT]
+    content: Annotated[Many[Annotated[Text | Thought | ToolUse, BY_TYPE]], OR_TEXT]
 
     def as_messages(self) -> Iterator[Json]:
         message: Json = {"role": "assistant", "content": _joined(self.content)}
@@ -123,11 +124,11 @@ class MessagesBody(ChatOptions):
         *("user_profile_id", "workspace_id"),
     }
 
-    messages: list[Annotated[UserTurn | AssistantTurn, Field(discriminator="role")]]
+    messages: Many[Annotated[UserTurn | AssistantTurn, Field(discriminator="role")]]
     system: Texts = []
     max_tokens: Limit | None = None
     stop_sequences: Stops | None = None
-    tools: Annotated[list[Tool], SMALL] = []
+    tools: Annotated[Many[Tool], SMALL] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")  # this API's own default
     output_config: OutputConfig = OutputConfig()

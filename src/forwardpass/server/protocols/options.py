@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from forwardpass.engine.sampling.settings import Sampling
 from forwardpass.errors import RequestError
 from forwardpass.server.errors import Json
-from forwardpass.server.protocols.fields import SMALL, Fields, Schema
+from forwardpass.server.protocols.fields import SMALL, Fields, Many, Schema
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 REASONING_BUDGETS: Mapping[str, int] = {"minimal": 256, "low": 1024, "medium": 4096}
@@ -50,7 +50,7 @@ class Options(Fields):
     json_schema: Schema | None = None
     regex: Annotated[str, SMALL] | None = None
     grammar: Annotated[str, SMALL] | None = None
-    choices: Annotated[list[str], SMALL] | None = None
+    choices: Annotated[Many[str], SMALL] | None = None
 
     def sampling(self, **more: Any) -> Sampling:
         """`more` holds the fields that each API spells in its own way."""

@@ -8,7 +8,15 @@ from pydantic import BeforeValidator, Field
 from forwardpass.llm.request import Request
 from forwardpass.server.errors import Json
 from forwardpass.server.protocols.choices import NamedSchema, PlainFormat
-from forwardpass.server.protocols.fields import BY_TYPE, OR_TEXT, SMALL, Fields, History, Limit
+from forwardpass.server.protocols.fields import (
+    BY_TYPE,
+    OR_TEXT,
+    SMALL,
+    Fields,
+    History,
+    Limit,
+    Many,
+)
 from forwardpass.server.protocols.options import (
     REASONING_BUDGETS,
     ChatOptions,
@@ -25,7 +33,7 @@ class Text(History):
     text: str
 
 
-Texts = Annotated[list[Annotated[Text, BY_TYPE]], OR_TEXT]
+Texts = Annotated[Many[Annotated[Text, BY_TYPE]], OR_TEXT]
 
 
 class Message(History):
@@ -93,12 +101,12 @@ class ResponsesBody(ChatOptions):
     HARMLESS = {*ChatOptions.HARMLESS, "stream_options", "client_metadata", "max_tool_calls"}
     NEUTRAL = {**ChatOptions.NEUTRAL, "background": False, "truncation": "disabled"}
 
-    input: Annotated[list[Item], BeforeValidator(_as_items)]
+    input: Annotated[Many[Item], BeforeValidator(_as_items)]
     instructions: str | None = None
     max_output_tokens: Limit | None = None
-    include: list[str] = []
+    include: Many[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: Annotated[list[Annotated[Tool, BY_TYPE]], SMALL] = []
+    tools: Annotated[Many[Annotated[Tool, BY_TYPE]], SMALL] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
