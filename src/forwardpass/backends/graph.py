@@ -196,6 +196,7 @@ class Recorder:
         return self._add("output_rows", [x], x.width, "outputs")
 
     def tap(self, name: str, x: Value) -> Value:
+        assert not _experts(x), "routed rows have no fixed order"
         self.taps[name] = x.width
         return self._add("watch", [x], x.width, name=name) if name in self._watched else x
 

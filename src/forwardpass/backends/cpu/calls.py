@@ -47,7 +47,7 @@ class Call:
     out: View | None
     arguments: Sequence[View | Argument]  # those after `out`
     grain: int = COLUMN_GRAIN  # columns are cut at multiples of it; "alone": at each
-    column_bytes: int = 0  # "matrix": the weights behind one column
+    weight_bytes: int = 0  # "matrix": of one expert
     in_place: bool = False  # `out` may take the place of the first argument
     scratch_bytes: int = 0
     reads: list[View] = field(init=False)

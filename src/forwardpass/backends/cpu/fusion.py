@@ -54,7 +54,7 @@ class Stage:
             count = math.ceil(self.width / first.grain) if first.cut == "alone" else 1
             return count, count
         most = math.ceil(self.width / COLUMN_GRAIN)
-        weights = sum(call.column_bytes * call.width for call in self.calls)
+        weights = sum(call.weight_bytes for call in self.calls)
         few = threads * max(2, min(_STRIPS_PER_THREAD, weights // (threads * _ITEM_BYTES)))
         return min(most, few), min(most, _STRIPS_PER_THREAD * threads)
 

@@ -7,7 +7,8 @@ from typing import cast
 from forwardpass.arrays import Floats
 from forwardpass.backends.cpu.batch import Batch
 from forwardpass.backends.cpu.fusion import group
-from forwardpass.backends.cpu.lowering import Lowering, Resources
+from forwardpass.backends.cpu.lowering import lower
+from forwardpass.backends.cpu.lowering.plan import Resources
 from forwardpass.backends.cpu.passes import drop_rows_early
 from forwardpass.backends.cpu.program import Program
 from forwardpass.backends.cpu.state import SequenceState
@@ -51,7 +52,7 @@ class CpuRunner:
         forward(recorder)
         batch = _new_batch(recorder.nodes, capacity, threads)
         state = SequenceState(recorder.nodes, capacity, kv)
-        resources = Resources(isa or host_isa(), kv, capacity, batch, state, weights={})
+        resources = Resources(isa or host_isa(), kv, capacity, batch, state)
         self._resources: Resources | None = resources
         self._programs: dict[Variant, Program] = {}
         plain = self._program((frozenset(), frozenset()))
@@ -98,7 +99,5 @@ class CpuRunner:
         matrices = [n.settings["weight"] for n in recorder.nodes if n.op in ("embed", "linear")]
         if new := [tensor for tensor in matrices if tensor not in shared.weights]:
             shared.weights.update(pack_all(new, shared.isa, self._threads))
-        lowering = Lowering(shared, sorted(recorder.adapters))
-        for node in drop_rows_early(recorder.nodes):
-            lowering.lower(node)
-        return Program(group(lowering.calls, self._fuse), lowering.views[logits], self._threads)
+        plan = lower(drop_rows_early(recorder.nodes), shared, sorted(recorder.adapters))
+        return Program(group(plan.calls, self._fuse), plan.views[logits], self._threads)

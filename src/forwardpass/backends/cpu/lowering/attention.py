@@ -1,0 +1,67 @@
+"""Storing keys and values, and attending to them."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from forwardpass.backends.cpu.batch import SHARED_ROWS
+from forwardpass.backends.cpu.calls import Call, View, Watch
+from forwardpass.backends.cpu.kernels import attention, pages
+from forwardpass.backends.cpu.lowering.attention_weights import attention_weights
+from forwardpass.backends.cpu.lowering.plan import Plan
+from forwardpass.backends.cpu.memory import allocate
+from forwardpass.backends.graph import Node
+from forwardpass.backends.step import PAGE_SIZE
+from forwardpass.jit.kernel import Argument
+
+
+def _cache(plan: Plan, memory: Node) -> tuple[Argument, ...]:
+    layer, batch = plan.memories[memory], plan.batch
+    tables = (batch.page_tables[layer.pool], batch.table_starts, batch.positions)
+    return (layer.pages, layer.pages.strides[0], *tables)
+
+
+def remember(plan: Plan, node: Node, keys: View, values: View) -> None:
+    plan.memories[node] = plan.shared.state.layers[len(plan.memories)]
+    kernel = pages.remember.compile(plan.isa, head_size=node.head_size, kv=plan.shared.kv)
+    arguments = (keys, values, *_cache(plan, node))
+    plan.calls.append(Call(kernel, "rows", plan.batch.tokens, node.width, None, arguments))
+
+
+def _shared_summaries(plan: Plan, per_row: int) -> tuple[Argument, int]:
+    """Room for what threads that share a query's pages hand to `merge_parts`."""
+    made, page_bytes = plan.shared.summaries, 4 * SHARED_ROWS * per_row
+    if page_bytes not in made:
+        made[page_bytes] = allocate(
+            math.ceil(plan.shared.capacity.context / PAGE_SIZE) * page_bytes
+        )
+    return made[page_bytes], page_bytes
+
+
+def attend(plan: Plan, node: Node, queries: View) -> View:
+    memory, settings, batch = node.inputs[1], node.settings, plan.batch
+    size, context = memory.head_size, plan.shared.capacity.context
+    count, kv_heads = node.width // size, memory.width // size
+    heads = attention.Heads(size, count // kv_heads, plan.shared.kv, settings["softcap"])
+    no_sinks = np.full(count, attention.NO_SINK, np.float32)
+    sinks = plan.constant(settings["weight"]) if settings["weight"] else no_sinks
+    window = min(memory.settings["window"] or context, context)
+    summaries = _shared_summaries(plan, count * heads.summary)
+    common = (*_cache(plan, memory), *summaries, sinks, kv_heads, window)
+    out, scratch = plan.new_view(node.rows, node.width), heads.scratch_bytes(batch.tile_rows)
+    for kernel, tiles, arguments in (
+        (attention.attend, batch.tiles, (queries, *common, settings["scale"])),
+        (attention.merge_parts, batch.split_tiles, common),
+    ):
+        code = kernel.compile(plan.isa, heads=heads)
+        plan.calls.append(
+            Call(code, "alone", tiles, kv_heads, out, arguments, grain=1, scratch_bytes=scratch)
+        )
+    return out
+
+
+def watch(plan: Plan, node: Node, queries: View) -> None:
+    layer = plan.memories[node.inputs[1]]
+    show = partial(attention_weights, node, layer, plan.batch, plan.shared.kv, plan.isa)
+    plan.calls.append(Watch(node.settings["name"], queries, plan.batch.tokens, show))

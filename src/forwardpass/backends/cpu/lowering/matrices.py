@@ -1,0 +1,63 @@
+"""The operations that read packed weights."""
+
+from forwardpass.backends.cpu.calls import Call, Cut, View, Watch
+from forwardpass.backends.cpu.kernels.embed import embed_floats, embed_quantized
+from forwardpass.backends.cpu.kernels.floats import matmul_floats
+from forwardpass.backends.cpu.kernels.inputs import quantize_inputs, round_inputs_to_bfloat
+from forwardpass.backends.cpu.kernels.layout import InputLayout, Layout
+from forwardpass.backends.cpu.kernels.matmul import matmul_quantized
+from forwardpass.backends.cpu.kernels.streaming import STRIP_BYTES
+from forwardpass.backends.cpu.kernels.tile import COLUMN_GRAIN
+from forwardpass.backends.cpu.lowering.plan import Plan
+from forwardpass.backends.graph import Node
+from forwardpass.quant.formats import FORMATS
+
+
+def embed(plan: Plan, node: Node) -> View:
+    table = plan.shared.weights[node.settings["weight"]]
+    if table.type in FORMATS:
+        kernel = embed_quantized.compile(plan.isa, format=FORMATS[table.type])
+    else:
+        kernel = embed_floats.compile(plan.isa, type=table.type)
+    return plan.compute(node, kernel, "rows", plan.batch.token_ids, table.panels, node.width)
+
+
+def linear(plan: Plan, node: Node, x: View) -> View:
+    weight, width, scratch = plan.shared.weights[node.settings["weight"]], x.width, 0
+    if weight.type in FORMATS:
+        layout = Layout(FORMATS[weight.type], plan.isa)
+        kernel = matmul_quantized.compile(plan.isa, format=layout.format)
+        wide_panel = width // layout.format.block * layout.wide_block_bytes * layout.rows
+        x, scratch = _rounded(plan, node.inputs[0], layout.inputs), max(STRIP_BYTES, wide_panel)
+    else:
+        kernel = matmul_floats.compile(plan.isa, type=weight.type)
+        if weight.type == "BF16" and plan.isa.has_bf16_dot:
+            x = _rounded(plan, node.inputs[0], None)
+    arguments = (x, weight.panels, weight.expert_bytes, width)
+    return plan.compute(
+        node, kernel, "matrix", *arguments, weight_bytes=weight.expert_bytes, scratch_bytes=scratch
+    )
+
+
+def _rounded(plan: Plan, x: Node, layout: InputLayout | None) -> View:
+    """`x` as int8 blocks, or as bfloat16, made once for all the products that take it."""
+    if (x, layout) in plan.derived:
+        return plan.derived[x, layout]
+    if layout:
+        kernel = quantize_inputs.compile(plan.isa, layout=layout)
+        out = plan.new_view(x.rows, x.width // layout.block * layout.block_bytes // 4)
+    else:
+        kernel, out = round_inputs_to_bfloat.compile(plan.isa), plan.new_view(x.rows, x.width)
+    cut: Cut = "rows" if layout and layout.block > COLUMN_GRAIN else "columns"
+    source, place = plan.views[x], len(plan.calls)
+    while _is_other_product(plan.calls[place - 1], source):  # or it would split their stage
+        place -= 1
+    plan.calls.insert(place, Call(kernel, cut, plan.cuts(x.rows), x.width, out, [source]))
+    plan.derived[x, layout] = out
+    return out
+
+
+def _is_other_product(call: Call | Watch, source: View) -> bool:
+    if isinstance(call, Watch) or call.out is None:
+        return False
+    return call.cut == "matrix" and call.out.buffer is not source.buffer
