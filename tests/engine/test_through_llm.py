@@ -69,5 +69,5 @@ def test_a_model_that_cannot_chat_recites_for_the_drafting_benchmark(tmp_path):
     folder = tiny.write(tmp_path, "qwen35")
     (folder / "tokenizer_config.json").write_text("{}")
     figures = {f.name: f.median for f in drafting.measure({"model": folder, "threads": 1}, runs=1)}
-    assert figures["rewrite (fixed answer), plain"] > 0
-    assert figures["rewrite, drafts accepted"] > 50
+    assert figures["fixed rewrite, plain"] > 0
+    assert figures["fixed rewrite, drafts accepted"] > 50

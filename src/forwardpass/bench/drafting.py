@@ -5,6 +5,7 @@ say a fixed answer instead, with a made-up token for each word.
 """
 
 import re
+import statistics
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -77,40 +78,58 @@ TASKS = [
 
 def measure(settings: dict[str, Any], runs: int) -> Iterable[Figure]:
     with load(settings, draft=None) as plain, load(settings) as drafting:
-        service = service_of(drafting)
-        answer, note = (_chat, "") if service.vocabulary.templates else (_recite, " (fixed answer)")
         for task in TASKS:
-            slow, fast, accepted = [], [], []
-            for _ in range(runs):
-                before = service.engine.stats()
-                plain_rate, rate = _race([answer(plain, task), answer(drafting, task)])
-                after = service.engine.stats()
-                slow.append(plain_rate)
-                fast.append(rate)
-                right = after.accepted_tokens - before.accepted_tokens
-                accepted.append(100 * right / max(1, after.drafted_tokens - before.drafted_tokens))
-            ratios = [b / a for a, b in zip(slow, fast, strict=True)]
-            yield Figure(f"{task.name}{note}, plain", "tokens/s", slow)
-            yield Figure(f"{task.name}, drafting", "tokens/s", fast)
-            yield Figure(f"{task.name}, drafts accepted", "%", accepted)
-            yield Figure(f"{task.name}, drafting ÷ plain", "×", ratios)
+            races = [_race(_Answer(plain, task), _Answer(drafting, task)) for _ in range(runs)]
+            name = task.name if service_of(plain).vocabulary.templates else f"fixed {task.name}"
+            yield Figure(f"{name}, plain", "tokens/s", [slow.rate for slow, _ in races])
+            yield Figure(f"{name}, drafting", "tokens/s", [fast.rate for _, fast in races])
+            accepted = [100 * fast.accepted / max(1, fast.drafted) for _, fast in races]
+            yield Figure(f"{name}, drafts accepted", "%", accepted)
+            yield Figure(f"{name}, drafting ÷ plain", "×", [b.rate / a.rate for a, b in races])
+            # Two loads of one model can differ by a few per cent, which this figure is free of.
+            if all(len(fast.undrafted) > len(fast.tokens) / 2 for _, fast in races):
+                ratios = [fast.rate * statistics.mean(fast.undrafted) for _, fast in races]
+                yield Figure(f"{name}, drafting ÷ its own undrafted steps", "×", ratios)
 
 
-def _race(answers: list[Iterator[list[int]]]) -> list[float]:
-    """Tokens per second after the first. The answers take turns every few tokens, since a
-    machine's speed drifts by more than drafting costs on prose.
-    """
-    tokens = [list(next(answer)) for answer in answers]
-    seconds = [0.0] * len(answers)
-    for goal in range(TURN, TOKENS + TURN, TURN):
-        for index, answer in enumerate(answers):
-            start = time.perf_counter()
-            while len(tokens[index]) < goal and (more := next(answer, None)) is not None:
-                tokens[index] += more
-            seconds[index] += time.perf_counter() - start
-    if tokens[0] != tokens[1]:
+class _Answer:
+    """An answer that is timed from its first token, and only while it is being read."""
+
+    def __init__(self, llm: LLM, task: Task) -> None:
+        service = service_of(llm)
+        self._stats = service.engine.stats
+        self._pieces = _chat(llm, task) if service.vocabulary.templates else _recite(llm, task)
+        self.tokens = list(next(self._pieces))
+        self.seconds, self.drafted, self.accepted = 0.0, 0, 0
+        self.undrafted: list[float] = []  # the seconds of each step that had no draft
+
+    @property
+    def rate(self) -> float:
+        return (len(self.tokens) - 1) / self.seconds
+
+    def read(self, goal: int) -> None:
+        while len(self.tokens) < goal:
+            before, start = self._stats(), time.perf_counter()
+            piece = next(self._pieces, None)
+            seconds, after = time.perf_counter() - start, self._stats()
+            if piece is None:
+                return
+            self.tokens += piece
+            self.seconds += seconds
+            self.drafted += after.drafted_tokens - before.drafted_tokens
+            self.accepted += after.accepted_tokens - before.accepted_tokens
+            if (after.steps, after.drafted_tokens) == (before.steps + 1, before.drafted_tokens):
+                self.undrafted.append(seconds)
+
+
+def _race(plain: _Answer, drafting: _Answer) -> tuple[_Answer, _Answer]:
+    """They take turns, since a machine's speed drifts by more than drafting costs on prose."""
+    for goal in range(TURN, TOKENS + 2 * TURN, TURN):
+        plain.read(goal)
+        drafting.read(goal)
+    if plain.tokens != drafting.tokens:
         raise EngineError("Drafting changed the answer; please report this as a bug.")
-    return [(len(tokens[0]) - 1) / each for each in seconds]
+    return plain, drafting
 
 
 def _chat(llm: LLM, task: Task) -> Iterator[list[int]]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import psutil
 
-from forwardpass.backends.step import PAGE_SIZE
 from forwardpass.bench.figures import Figure
 from forwardpass.bench.serving import random_prompt
+from forwardpass.engine.memory import pages_for
 from forwardpass.llm.facade import LLM, service_of
 
 REQUESTS, REPORTS = 2000, 4
@@ -30,18 +30,21 @@ def over_requests(llm: LLM, requests: int) -> Iterator[Figure]:
 
 def over_windows(llm: LLM) -> Iterator[Figure]:
     """Only for a model with sliding windows. Its full-attention layers, if any, do grow."""
-    pools = service_of(llm).engine.model.layout.pools
+    engine = service_of(llm).engine
+    pools = engine.model.layout.pools
     window = max((pool.window or 0 for pool in pools), default=0)
     if not window:
         return
-    growth = sum(pool.page_bytes for pool in pools if not pool.window) / PAGE_SIZE * window
-    yield Figure("full-attention layers take, per window", "MiB", [growth / 2**20])
+    full_page_bytes = sum(pool.page_bytes for pool in pools if not pool.window)
     with llm.stream_generate(random_prompt(llm, 1), ignore_eos=True) as stream:
         made = 0
         for windows in (2, WINDOWS):
             while made < windows * window and (delta := next(stream, None)):
                 made += len(delta.token_ids)
-            yield _resident(f"after {made / window:.0f} windows of {window}")
+            when = f"after {made / window:.0f} windows of {window}"
+            held = engine.stats().used_bytes - pages_for(made) * full_page_bytes
+            yield Figure(f"sliding-window pages {when}", "MiB", [max(0, held) / 2**20])
+            yield _resident(when)
 
 
 def _resident(when: str) -> Figure:

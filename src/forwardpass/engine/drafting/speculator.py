@@ -1,5 +1,6 @@
 """Chooses how many guessed tokens are worth a row in the step."""
 
+from itertools import accumulate
 from typing import Protocol
 
 from forwardpass.engine.drafting.costs import MAX_ROWS, StepCosts
@@ -7,7 +8,7 @@ from forwardpass.engine.sequence import Sequence
 
 MAX_DRAFT = 15
 LIKELY = 0.45
-CAUTION = 0.03  # off each chance: the estimates are rough, and a near tie gains nothing
+MIN_GAIN = 0.05  # tokens that a draft must promise beyond its cost, as the estimates are rough
 EXPLORE_INTERVAL = 16  # drafts
 
 
@@ -51,16 +52,23 @@ class Speculator:
                 continue
             price = self._costs.unit_seconds * costs[rows] / expected
             guesses = self._guesser.guess(sequence, limit, price)
-            length, best, gain = 0, expected, 0.0
-            for count, (_, chance) in enumerate(guesses, 1):
-                gain += chance - CAUTION
-                pays = (expected + gain) / costs[rows + count] > best / costs[rows + length]
-                if pays or (self._insist and count == 1 and chance >= LIKELY):
-                    length, best = count, expected + gain
+            gains = list(accumulate((chance for _, chance in guesses), initial=0.0))
+            length = self._best_length(gains, rows, expected)
             if length:
-                self._drafts += 1
-                if self._drafts % EXPLORE_INTERVAL == 0 and length < len(guesses):
-                    length += 1  # or a row that once seemed dear would never be timed again
                 drafts[sequence] = [token for token, _ in guesses[:length]]
-                rows, expected = rows + length, best
+                rows, expected = rows + length, expected + gains[length]
         return drafts
+
+    def _best_length(self, gains: list[float], rows: int, expected: float) -> int:
+        """A draft of n tokens adds `gains[n]` to the `expected` tokens of a step of `rows`."""
+        costs = self._costs.relative
+        length, best = 0, (expected + MIN_GAIN) / costs[rows]
+        for count in range(1, len(gains)):
+            rate = (expected + gains[count]) / costs[rows + count]
+            if rate > best or (self._insist and count == 1 and gains[1] >= LIKELY):
+                length, best = count, rate
+        if length:
+            self._drafts += 1
+            if self._drafts % EXPLORE_INTERVAL == 0 and length + 1 < len(gains):
+                length += 1  # or a row that once seemed dear would never be timed again
+        return length
