@@ -11,7 +11,7 @@ from forwardpass.server.settings import MAX_SCHEMA_BYTES, MAX_STOP_LENGTH, MAX_S
 
 T = TypeVar("T")
 # Pydantic would otherwise describe each of a million wrong items or fields.
-Many = Annotated[list[T], pydantic.FailFast()]
+Many = Annotated[list[T], pydantic.Field(fail_fast=True)]
 _MAX_FIELDS = 256
 
 
