@@ -110,7 +110,8 @@ def _tq1_0(stored: StoredBlock) -> list[Block]:
     """A byte holds up to five ternary digits, as a fraction of 256."""
 
     def digits(word: Value, place: int) -> Value:
-        even, odd = (((word >> shift & 0xFF00FF) * 3**place & 0xFF00FF) * 3 for shift in (0, 8))
+        power = int(3**place)
+        even, odd = (((word >> shift & 0xFF00FF) * power & 0xFF00FF) * 3 for shift in (0, 8))
         return (even >> 8 & 0x030003) | (odd & 0x03000300)
 
     codes = [
