@@ -33,14 +33,15 @@ def _place_buffers(stages: list[Stage | Watch], result: View) -> tuple[dict[Buff
     for stage in stages:
         if isinstance(stage, Watch):
             continue
-        fresh, ended = set(), {}
+        fresh: set[Buffer] = set()
+        ended: dict[Buffer, None] = {}  # a set, in a repeatable order
         for call in stage.calls:
             views = [view for view in (*call.reads, call.out) if view]
             ended.update({view.buffer: None for view in views if last_use[view.buffer] is call})
             if call.out is None or call.out.buffer in offsets:
                 continue
             out = call.out.buffer
-            if (old := _overwritten(call)) in fresh and old in ended:
+            if (old := _overwritten(call)) and old in fresh and old in ended:
                 offsets[out] = offsets[old]
                 del ended[old]
             elif free[out.rows * out.stride]:

@@ -28,7 +28,7 @@ class Packed:
 
     @property
     def expert_bytes(self) -> int:
-        return self.panels.shape[1]
+        return len(self.panels[0])
 
 
 def _packed_type(tensor: Tensor) -> str:

@@ -33,10 +33,9 @@ def embed_quantized(
                     operands = block.operands(chunk, quad, vector)[lane]
                     levels = operands.view(U8 if layout.bias else I8).to(I32) - layout.bias
                     weights[column] = levels.to(F32) * scale
-            for run, offset in enumerate(block.offsets(vector)):
-                weights[run * format.run] = (
-                    weights.load(run * format.run, format.run) + offset[lane]
-                )
+            for number, offset in enumerate(block.offsets(vector)):
+                first = number * format.run
+                weights[first] = weights.load(first, format.run) + offset[lane]
 
 
 @kernel
