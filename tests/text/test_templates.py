@@ -163,6 +163,14 @@ def test_adaptations_are_the_mildest_that_work():
     assert turn("user", "S") in chat("qwen3.5").prompt(late).text
 
 
+def test_generic_prompt_keeps_the_system_message_and_shows_the_exchange():
+    text = chat().prompt([system("Be brief."), *EXCHANGE], tools=TOOLS).text
+    assert text.startswith("<|im_start|>system\nBe brief.\n\n")
+    assert f"<tools>{json.dumps(TOOLS, ensure_ascii=False)}</tools>" in text
+    assert 'assistant\n<tool_call>[{"name": "weather", "arguments": {"city": "Zürich"' in text
+    assert "user\n<tool_response>\nWet.\n</tool_response>\nAnswer" in text
+
+
 def test_gemma4_turn_stays_open_after_a_call_with_text():
     messages = [user("Rain?"), assistant("Let me look.", CALL), result(CALL[0], "Wet.")]
     assert chat("gemma4").prompt(messages, tools=TOOLS).text.endswith("<tool_response|>")
@@ -312,6 +320,7 @@ def grown(start, step, then=""):
         "{{ 'x' | center(10 ** 10) }}",
         "{{ 'x'.ljust(10 ** 10) }}",
         "{{ ['x'] | map('indent', 10 ** 10) | list }}",
+        "{{ ('x' * 900000) | wordwrap(1) }}",
         "{{ [1] | tojson(indent=10 ** 10) }}",
         "{{ '%9999999999d' % 1 }}",
         "{{ '%*d' | format(10 ** 10, 1) }}",

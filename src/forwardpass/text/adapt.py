@@ -52,9 +52,9 @@ def adapt(
     return _apply(chosen, messages)
 
 
-def tools_as_text(messages: list[Message], write_calls: WriteCalls) -> list[Message]:
-    """For a model that knows neither calls nor results as such."""
-    return _results_as_user(_calls_as_text(messages, write_calls))
+def tools_as_text(messages: list[Message], write_calls: WriteCalls, note: str) -> list[Message]:
+    """For a model that knows neither calls nor results as such. `note` follows the results."""
+    return _results_as_user(_calls_as_text(messages, write_calls), note)
 
 
 def _steps(write_calls: WriteCalls) -> list[Step]:
@@ -182,12 +182,12 @@ def _calls_as_text(messages: list[Message], write_calls: WriteCalls) -> list[Mes
     return copies
 
 
-def _results_as_user(messages: list[Message]) -> list[Message]:
+def _results_as_user(messages: list[Message], note: str = "") -> list[Message]:
     adapted: list[Message] = []
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in group)
-            adapted.append({"role": "user", "content": "\n".join(results)})
+            adapted.append({"role": "user", "content": "\n".join(results) + note})
         else:
             adapted += group
     return adapted

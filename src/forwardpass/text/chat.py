@@ -60,13 +60,14 @@ class ChatFormat:
 
         vocabulary = self._vocabulary
         held = answer_grammar is not None or offer.required
+        spaced = vocabulary.space_prefix.applies(first=True)
         format = ReplyFormat(
             # A fine-tune may reason although its template never speaks of it.
             style=writer.style or (None if held else THINK_TAGS),
             dialect=writer.dialect,
             offer=offer,
             start=start,
-            drops_space=vocabulary.space_prefix.where != "never" and start == "fresh" and not held,
+            drops_space=spaced and start != "continued" and not held,
         )
         token_ids = self._encode(text)
         reply_start = shared_length(token_ids, self._encode(history))

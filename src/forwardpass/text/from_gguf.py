@@ -51,7 +51,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     roles = {role: id for role, id in roles.items() if valid_ids([id], len(tokens))}
     ends = [*map(roles.get, ("eos", "eot", "eom")), *fields.get("eos_token_ids", [])]
 
-    usual_bos = pre_tokenizer(fields.get("pre", "")).adds_bos if kind == "gpt2" else kind != "t5"
+    usual_bos = pre_tokenizer(fields.get("pre")).adds_bos if kind == "gpt2" else kind != "t5"
     adds_bos = bool(fields.get("add_bos_token", usual_bos)) or kind == "gemma4"
     spaced = kind != "gpt2" and fields.get("add_space_prefix", kind != "gemma4")
     return Vocabulary(

@@ -52,6 +52,7 @@ _KNOWN = {
     "gpt-2 mpt olmo phi-2": PreTokenizer((GPT2,)),
     "smollm starcoder refact command-r": PreTokenizer((r"\p{N}", GPT2)),
     "falcon": PreTokenizer((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]")),
+    "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer((_LLAMA3,), True, True),
     "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_words(r"\p{N}"),)),
@@ -66,7 +67,9 @@ _KNOWN = {
 PRE_TOKENIZERS = {name: pre for names, pre in _KNOWN.items() for name in names.split()}
 
 
-def pre_tokenizer(name: str) -> PreTokenizer:
+def pre_tokenizer(name: str | None) -> PreTokenizer:
+    if name is None:
+        raise ModelError("this GGUF file is too old to name its pre-tokenizer; convert it again")
     if name not in PRE_TOKENIZERS:
         raise ModelError(
             f"the pre-tokenizer {name!r} (tokenizer.ggml.pre) is not supported; "

@@ -21,16 +21,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-MAX_SOURCE = 100_000  # characters; real templates stay under 30,000
+MAX_SOURCE = 64_000  # characters; real templates stay under 30,000
 _MAX_BYTES = 200_000_000  # of all values together
 _MAX_WIDTH = 1000  # of padding and indents
 
 # Their cost is about the size of their subject times the size of an argument.
 _MULTIPLYING = {
-    *("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "wordwrap", "urlize"),
+    *("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson"),
     *("batch", "slice", "round", "to_bytes", "join", "replace", "translate", "fromkeys", "sum"),
     *("strip", "lstrip", "rstrip", "trim", "format", "format_map", "%"),
 }
+_UNBOUNDED_FILTERS = ("pprint", "striptags", "urlize", "wordwrap")  # and of no use in a chat
 _PERCENT_SPEC = re.compile(r"%(?:\([^%]*\))?([-+ #0-9.*]*)")
 
 
@@ -165,7 +166,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters = {name: _metered(name, f) for name, f in {**self.filters, **filters}.items()}
         self.filters |= {"_charged": _charged, "_charged_items": _charged_items}
         self.globals["namespace"] = _Namespace
-        del self.globals["lipsum"], self.filters["striptags"]  # unbounded, and of no use in a chat
+        self.tests = {name: _metered(name, test) for name, test in self.tests.items()}
+        del self.globals["lipsum"]
+        for name in _UNBOUNDED_FILTERS:
+            del self.filters[name]
 
     def load(self, source: str) -> Template:
         if len(source) > MAX_SOURCE:
@@ -203,6 +207,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             _check_product(operator, left, [right])
         budget.charge(result := super().call_binop(context, operator, left, right))
         return result
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return attr != "encode" and super().is_safe_attribute(obj, attr, value)  # slow codecs
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
         if attribute.startswith("_"):  # Jinja would print nothing and go on

@@ -31,6 +31,10 @@ def tokenizer_metadata(checkpoint: Checkpoint, rows: int) -> dict[str, Any]:
         fields["scores"] = [*fields["scores"], *[_UNMERGED] * rows][:rows]
     fields["tokens"] = [token or f"[PAD{id}]" for id, token in enumerate(tokens)]
     fields["token_type"] = [int(_type(token, vocabulary)) for token in tokens]
+    if fields["model"] == "llama":  # Gemma's runs of spaces are looked for in the text as it is
+        for token in vocabulary.added:
+            if token.id < rows and not token.text.strip(SPACE):
+                fields["tokens"][token.id] = " " * len(token.text)
     fields["add_bos_token"] = vocabulary.adds_bos
     fields["add_eos_token"] = False
     if not vocabulary.byte_level:

@@ -28,12 +28,17 @@ To call tools, reply in exactly this format and with no other text:
 
 Once you have the results, or if no tool is needed, answer in plain words."""
 
+# Without this, small models often just repeat their call.
+_AFTER_RESULTS = (
+    "\nAnswer my question in plain words from these results, or call another tool if you need more."
+)
+
 
 class Generic(Hermes):
     def present(
         self, messages: list[Message], tools: list[dict[str, Any]]
     ) -> tuple[list[Message], list[dict[str, Any]]]:
-        messages = tools_as_text(messages, self.write_calls)
+        messages = tools_as_text(messages, self.write_calls, _AFTER_RESULTS)
         if not tools:
             return messages, []
         instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
