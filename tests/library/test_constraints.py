@@ -106,6 +106,7 @@ def nested(depth):
         ("json_schema", {"const": math.nan}, "JSON"),
         ("json_schema", {"const": {1, 2}}, "set"),
         ("json_schema", nested(200), "recursion"),
+        pytest.param("regex", "a" * 300_000, "the most is", id="huge"),
         ("regex", "(a", "unclosed group"),
         ("regex", "(?=a)b", "look-around"),
         ("grammar", "start: missing", "missing"),
@@ -149,3 +150,17 @@ def test_an_object_gets_only_its_listed_properties_unless_more_are_asked_for(sch
     reply = scripted('{"a":1,"b":2}').generate("hi", json_schema=schema, temperature=0)
     assert list(reply.parsed) == (["a", "b"] if may_add else ["a"])
     assert json.dumps(schema) == before
+
+
+def test_thousands_of_choices():
+    choices = [f"c{number}" for number in range(3000)]
+    assert scripted("c2999").generate("hi", choices=choices).text == "c2999"
+
+
+def test_long_chains_of_references_overflow_no_stack():
+    links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(3000)}
+    schema = {"$ref": "#/$defs/a0", "$defs": {**links, "a3000": {"const": {}}}}
+    rules = "".join(f"a{i}:{'(' * 25}a{i + 1}{')' * 25}\n" for i in range(500))
+    llm = scripted()
+    assert llm.generate("hi", json_schema=schema).text == "{}"
+    assert llm.generate("hi", grammar=f'start: a0\n{rules}a500: "x"').text == "x"

@@ -13,6 +13,7 @@ import pytest
 import tiny
 from model_cases import write_adapter
 from scripted import scripted
+from support import shared
 
 import forwardpass as fp
 from forwardpass.llm import progress
@@ -275,3 +276,12 @@ def test_adapters(llm, tmp_path):
         assert bits(many.generate(prompt, SEEDED, lora="a")) not in (base, cold)
         assert bits(many.generate(prompt, SEEDED, lora="b")) == cold
         assert bits(many.generate(prompt, SEEDED, lora="off")) == base
+
+
+def test_a_recurrent_model_reuses_the_history_although_the_template_rewrites_the_last_turn():
+    template = shared("templates", "Qwen3.5-4B.jinja")
+    with fp.LLM(tiny.path("qwen35"), chat_template=template, threads=1) as llm:
+        history = [{"role": "user", "content": "q" * 100}]
+        first = llm.chat(history, SEEDED, reasoning_budget=5, thinking=True)
+        history += [first.message, {"role": "user", "content": "and?"}]
+        assert llm.chat(history, SEEDED, reasoning_budget=5).usage.cached_tokens > 100

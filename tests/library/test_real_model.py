@@ -9,9 +9,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 from json_schemas import BOUNDED, UNBOUNDED
-from support import SMALL_MODEL
+from support import SMALL_MODEL, unavailable
 
 import forwardpass as fp
+from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.llm.facade import service_of
 from forwardpass.llm.request import from_keywords
 
@@ -20,6 +21,10 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @pytest.fixture(scope="module")
 def small():
+    try:
+        open_checkpoint(SMALL_MODEL)
+    except fp.ForwardPassError as error:
+        unavailable(str(error))
     with fp.LLM(SMALL_MODEL, quant="q8_0") as llm:
         yield llm
 

@@ -5,6 +5,7 @@ import functools
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from forwardpass.engine.grammar.matcher import Matcher
+from forwardpass.text.deep_stack import compile_safely
 from forwardpass.text.vocabulary import Vocabulary
 
 _KEPT = 16  # compiled grammars
@@ -21,6 +22,9 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str, field: str) -> Matcher:
         """The matcher before any token. Copy it for each answer."""
+        return compile_safely(grammar, field, lambda: self._matcher(grammar, field))
+
+    def _matcher(self, grammar: str, field: str) -> Matcher:
         limits = LLParserLimits(verbose_errors=False)
         matcher = Matcher(LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits), field)
         matcher.copy().allowed()  # a grammar that matches nothing fails only here

@@ -54,4 +54,5 @@ def _one_line(error: str) -> str:
     if error.startswith("NoExtension"):
         return "no text can match it"
     lines = (line for line in error.splitlines() if not re.match(r"\s|<non-verbose", line))
-    return " ".join(lines)[:300]
+    line = " ".join(lines)
+    return line if len(line) < 300 else f"{line[:100]} ... {line[-200:]}"

@@ -34,7 +34,8 @@ def _from_regex(regex: str) -> str:
 
 
 def _from_choices(choices: Sequence[str]) -> str:
-    return LLMatcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, choices)))
+    # As one terminal: a rule may have only 2,000 branches.
+    return LLMatcher.grammar_from_lark("start: ONE\nONE: " + "|".join(map(json.dumps, choices)))
 
 
 _TRANSLATORS: Mapping[str, Callable[[Any], str]] = {

@@ -48,9 +48,9 @@ def weigh(logits: F32Pointer, weights: F32Pointer, size: Int, best: Int, scale: 
     """weights = exp((logits - the best one) · scale). Returns the bits of their sum."""
     top, total = logits[best], Variable(constant(0, F64))
     for block in loop(0, size, BLOCK):
-        sums = Variable(constant(0, F32, LANES // 2))
-        for i in loop(block, block + BLOCK, LANES // 2):  # exp needs the other registers
-            weights[i] = weight = exp((logits.load(i, LANES // 2) - top) * scale)
+        sums = Variable(constant(0, F32, LANES))
+        for i in loop(block, block + BLOCK, LANES):
+            weights[i] = weight = exp((logits.load(i, LANES) - top) * scale)
             sums.value += weight
         total.value += sum_lanes(sums.value).to(F64)
     return total.value.to(F32).view(I32)
@@ -144,14 +144,20 @@ def _smallest(weights: Pointer, size: Value, floor: Value) -> Value:
 
 def _gather(source: Pointer, size: Value, low: Value, high: Value, target: Pointer) -> None:
     """Copies the weights in [low, high), then a vector of zeros. `target` may be `source`."""
-    end = Variable(0)
+    end, hits = Variable(0), Variable(constant(0, I32))
+
+    def copy_next_hit(i: Value) -> None:
+        target[end.value] = source[i + _lowest_bit(hits.value) % LANES]
+        end.value += (hits.value != 0).to(I64)  # with no hit, the copy is overwritten later
+        hits.value &= hits.value - 1
+
     for i in loop(0, size, LANES):
         weight = source.load(i, LANES)
-        hits = Variable(_bits((weight >= low) & (weight < high)))
-        for _ in loop_while(lambda hits=hits: hits.value != 0):  # type: ignore[misc]
-            target[end.value] = source[i + _lowest_bit(hits.value)]
-            end.value += 1
-            hits.value &= hits.value - 1
+        hits.value = _bits((weight >= low) & (weight < high))
+        for _ in range(2):  # there are seldom more, and a mispredicted branch would cost more
+            copy_next_hit(i)
+        for _ in loop_while(lambda: hits.value != 0):
+            copy_next_hit(i)
     target[end.value] = constant(0, F32, LANES)
 
 
