@@ -158,9 +158,11 @@ def test_thousands_of_choices():
 
 
 def test_long_chains_of_references_overflow_no_stack():
-    links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(3000)}
+    links = {
+        f"a{i}": {"type": "array", "items": {"$ref": f"#/$defs/a{i + 1}"}} for i in range(3000)
+    }
     schema = {"$ref": "#/$defs/a0", "$defs": {**links, "a3000": {"const": {}}}}
     rules = "".join(f"a{i}:{'(' * 25}a{i + 1}{')' * 25}\n" for i in range(500))
-    llm = scripted()
-    assert llm.generate("hi", json_schema=schema).text == "{}"
+    llm = scripted("[[]]")
+    assert llm.generate("hi", json_schema=schema).text == "[[]]"
     assert llm.generate("hi", grammar=f'start: a0\n{rules}a500: "x"').text == "x"
