@@ -109,7 +109,7 @@ def test_the_family_that_the_docs_walk_through(monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     example = {}
     exec(page.rpartition("```python")[2].partition("```")[0], example)
-    monkeypatch.setitem(registry._MODEL_TYPES, "finch", example["FAMILIES"][0])
+    monkeypatch.setattr(registry, "families", lambda: example["FAMILIES"])
     finch = edited("qwen3", architectures=["FinchForCausalLM"], model_type="finch")
     tensors = {
         name.replace("q_norm", "query_norm").replace("k_norm", "key_norm"): tensor

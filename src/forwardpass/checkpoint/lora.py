@@ -33,6 +33,7 @@ _OTHER_MATHS = (
     "target_parameters",
     "trainable_token_indices",
 )
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to initialize an adapter
 
 
 @dataclass(frozen=True)
@@ -121,13 +122,11 @@ def _refuse_variants(label: str, config: Mapping[str, Any]) -> None:
     if config.get("peft_type", "LORA") != "LORA":
         used.append(repr(config["peft_type"]))
     start = str(config.get("init_lora_weights"))
-    if start.startswith(
-        ("pissa", "olora", "corda", "loftq", "lora_ga")
-    ):  # these change the base too
+    if start.startswith(_CHANGE_THE_BASE):
         used.append(repr(start))
     if used:
         raise ModelError(
-            f"{label} uses {used[0]}, but only plain LoRA and rsLoRA are supported; "
+            f"{label} uses {used[0]}, but only LoRA and rsLoRA of single matrices are supported; "
             "merge the adapter into its base"
         )
 

@@ -1,29 +1,15 @@
 """The families that we run, and how a checkpoint's architecture picks one."""
 
 import re
+from collections.abc import Collection, Iterator
+from importlib import import_module
 
 from forwardpass.errors import ModelError
-from forwardpass.models.families import (
-    gemma,
-    gemma4,
-    gpt2,
-    gpt_oss,
-    lfm2,
-    llama,
-    phi3,
-    qwen,
-    qwen35,
-)
 from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.settings import Settings
 from forwardpass.models.loading.translation import Translation
 
-FAMILIES: dict[str, Family] = {
-    family.architecture: family
-    for module in (llama, qwen, qwen35, gemma, gemma4, phi3, gpt2, gpt_oss, lfm2)
-    for family in module.FAMILIES
-}
-_MODEL_TYPES = {name: family for family in FAMILIES.values() for name in family.model_types}
+_MODULES = ("llama", "qwen", "qwen35", "gemma", "gemma4", "phi3", "gpt2", "gpt_oss", "lfm2")
 # Multimodal models whose text model runs alone just as it does inside them, and its usual type.
 _WRAPPERS = {
     "gemma3": "gemma3_text",
@@ -44,31 +30,42 @@ _WRAPPERS = {
 _GENERATING_CLASS = re.compile(r"(\w+?)(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
 
 
+def families() -> Iterator[Family]:
+    """Each file is imported only when it is reached, which spares start-up time."""
+    for module in _MODULES:
+        yield from import_module(f"forwardpass.models.families.{module}").FAMILIES
+
+
 def gguf_family(metadata: Settings) -> Family:
     if metadata.values.get("general.type") == "adapter":
         raise ModelError(
             f"{metadata.label} is a LoRA adapter; give its base as the model, and this as `lora`"
         )
-    return FAMILIES[metadata.choice("general.architecture", sorted(FAMILIES))]
+    for family in families():
+        if family.architecture == metadata.values.get("general.architecture"):
+            return family
+    supported = sorted(family.architecture for family in families())
+    raise metadata.unsupported("general.architecture", ", ".join(supported))
 
 
 def text_model(config: Settings) -> tuple[Family, Translation]:
     """The family of the text model that config.json describes, and its settings for GGUF."""
-    model_type = _model_type(config)
+    by_type = {name: family for family in families() for name in family.model_types}
+    model_type = _model_type(config, by_type)
     if model_type in _WRAPPERS:
         inner = config.section("text_config") if "text_config" in config else config
         if config.flag("tie_word_embeddings", model_type == "mistral3"):
             inner = inner.overriding({"tie_word_embeddings": True})
         config, model_type = inner, _WRAPPERS[model_type]
         if config.values.get("model_type") not in list(_WRAPPERS):
-            model_type = config.choice("model_type", sorted(_MODEL_TYPES), model_type)
-    family = _MODEL_TYPES[model_type]
+            model_type = config.choice("model_type", sorted(by_type), model_type)
+    family = by_type[model_type]
     return family, family.model_types[model_type](config)
 
 
-def _model_type(config: Settings) -> str:
+def _model_type(config: Settings, text_types: Collection[str]) -> str:
     """Checks the class too: the same model_type also serves classifiers and embedders."""
-    known = sorted({*_MODEL_TYPES, *_WRAPPERS})
+    known = sorted({*text_types, *_WRAPPERS})
     by_stem = {name.removesuffix("_text").replace("_", ""): name for name in reversed(known)}
     classes = config.values.get("architectures")
     if not classes:

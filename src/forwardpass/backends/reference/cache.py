@@ -21,8 +21,9 @@ def as_stored(heads: Floats, kv: KVType) -> Floats:
 
 
 def _through_int8(block: Floats) -> Floats:
-    scale = np.abs(block).max(axis=-1, keepdims=True) / 127
-    return np.asarray(np.rint(block / np.where(scale > 0, scale, 1)) * scale, dtype=np.float32)
+    scale = as_stored(np.abs(block).max(axis=-1, keepdims=True) / 127, "f16")
+    codes = np.rint(np.clip(block * (1 / np.where(scale > 0, scale, 1)), -127, 127))
+    return np.asarray(codes * scale, dtype=np.float32)
 
 
 class LayerCache:
