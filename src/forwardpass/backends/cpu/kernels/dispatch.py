@@ -35,7 +35,9 @@ class _Stage:
     def __init__(self, words: Pointer) -> None:
         self.words, self.segments = words, Pointer.at(words[0], I64)
         many = self.segments[1] >= self.segments[0] * MANY_ROWS
-        self.strips = select(many, self.words[2], self.words[1])
+        strips, count = select(many, words[2], words[1]), self.segments[0]
+        # Many segments, such as experts, are work enough to share with fewer strips each.
+        self.strips = select(words[5] != 0, (2 * strips + count) // (count + 1), strips)
         self.items = self.segments[0] * self.strips
 
     def _edge(self, strip: Value, grains: Value) -> Value:

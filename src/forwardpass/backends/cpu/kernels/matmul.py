@@ -11,6 +11,7 @@ from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, Layout
 from forwardpass.backends.cpu.kernels.panels import PackedBlock, WideBlock
 from forwardpass.backends.cpu.kernels.streaming import (
     MANY_ROWS,
+    Trickle,
     interleaved,
     prefetch_ahead,
     strip_columns,
@@ -23,7 +24,7 @@ from forwardpass.jit.maths import fma, minimum
 from forwardpass.jit.memory import Pointer
 from forwardpass.jit.tracing import target
 from forwardpass.jit.types import F32, I16, I32, U8
-from forwardpass.jit.values import Value, constant
+from forwardpass.jit.values import Value, as_value, constant
 from forwardpass.quant.formats import Format
 
 Block = PackedBlock | WideBlock
@@ -77,7 +78,7 @@ def _span_sums(block: Block, inputs: list[Pointer], chunk: Value, span: int) -> 
     return sums
 
 
-def _block_sums(block: Block, inputs: list[Pointer]) -> Cells:
+def _block_sums(block: Block, inputs: list[Pointer], upcoming: Trickle | None) -> Cells:
     """Σ multiplier · level · input over one block."""
     layout, format, form = block.layout, block.format, block.layout.inputs
     chunks, zero = format.block // layout.chunk, constant(0, I32, target().lanes)
@@ -85,7 +86,9 @@ def _block_sums(block: Block, inputs: list[Pointer]) -> Cells:
     totals = {cell: Variable(zero, on_stack=on_stack) for cell in _cells(len(inputs))}
     ones = zero + (0x10001 if form.paired else 1)
     for chunk in loop(chunks):
-        if isinstance(block, PackedBlock):
+        if upcoming:
+            upcoming.fetch()
+        else:
             share = -(-layout.block_bytes * layout.rows // chunks)
             prefetch_ahead(block.start + chunk * share, share)
         for span in range(layout.chunk // form.span):
@@ -99,12 +102,16 @@ def _block_sums(block: Block, inputs: list[Pointer]) -> Cells:
 
 
 def _add_block(
-    totals: dict[tuple[int, int], Variable], block: Block, rows: list[Pointer], index: Value
+    totals: dict[tuple[int, int], Variable],
+    block: Block,
+    rows: list[Pointer],
+    index: Value,
+    upcoming: Trickle | None = None,
 ) -> None:
     """Adds the products of the `index`th block of each row to a tile's totals."""
     form = block.layout.inputs
     inputs = [row + index * form.block_bytes for row in rows]
-    sums, results = _block_sums(block, inputs), {}
+    sums, results = _block_sums(block, inputs, upcoming), {}
     scales = [block.scale(v) for v in _VECTORS]
     for t, x in enumerate(inputs):
         input_scale = _broadcast(x + form.scale_at).view(F32)
@@ -153,6 +160,9 @@ class _Product:
                     packed = self._packed(first + column, index)
                     prefetch_ahead(packed.start, layout.block_bytes * layout.rows)
                     self._wide(column, index).fill_from(packed)
+            chunk_bytes = layout.block_bytes * layout.rows * layout.chunk // layout.format.block
+            following = self._packed(first + columns, as_value(0)).start
+            upcoming = Trickle(following, chunk_bytes, (end_row - tile.first_row) // count)
             for row in loop(tile.first_row, end_row, count):
                 inputs = self._inputs(row, count)
                 for column in loop(0, columns, layout.rows):
@@ -160,7 +170,7 @@ class _Product:
                         c: Variable(self.zero, on_stack=_crowded(count)) for c in _cells(count)
                     }
                     for index in loop(self.blocks):
-                        _add_block(totals, self._wide(column, index), inputs, index)
+                        _add_block(totals, self._wide(column, index), inputs, index, upcoming)
                     for cell, place in self._results(row, count, first + column).items():
                         place[0] = totals[cell].value
 

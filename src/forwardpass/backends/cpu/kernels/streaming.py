@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from forwardpass.backends.cpu.kernels.layout import panel_rows
 from forwardpass.backends.cpu.kernels.tile import Tile
-from forwardpass.jit.control import loop
-from forwardpass.jit.maths import maximum
+from forwardpass.jit.control import Variable, loop
+from forwardpass.jit.maths import maximum, minimum
 from forwardpass.jit.memory import Pointer
 from forwardpass.jit.tracing import target
 from forwardpass.jit.values import Value, as_value
@@ -18,6 +18,19 @@ _PREFETCH_BYTES = 2048
 def prefetch_ahead(weights: Pointer, length: int) -> None:
     for line in range(0, length, 64):
         weights.prefetch(_PREFETCH_BYTES + line)
+
+
+class Trickle:
+    """Fetches the next strip a little at a time, while the arithmetic on this one goes on."""
+
+    def __init__(self, start: Pointer, bytes_per_turn: int, passes: Value) -> None:
+        """Each of `passes` over this strip calls `fetch` once per `bytes_per_turn` of it."""
+        self._next = Variable(start.address)
+        self._step = minimum((passes + (bytes_per_turn - 1)) // passes, 64)
+
+    def fetch(self) -> None:
+        Pointer.at(self._next.value).prefetch()
+        self._next.value += self._step
 
 
 def strip_columns(column_bytes: Value) -> Value:
