@@ -9,7 +9,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from forwardpass.errors import RequestError
 from forwardpass.text.closed_schema import close_objects
-from forwardpass.text.lark import JSON_LAYOUT as JSON_LAYOUT
+from forwardpass.text.lark import JSON_LAYOUT
 
 
 def grammar_for(field: str, value: Any) -> str:
