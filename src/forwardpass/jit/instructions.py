@@ -101,7 +101,7 @@ def pin(register: Value) -> Value:
 
     Left alone, LLVM finishes one sum of a tile before it starts the next, and spills the rest.
     """
-    if _spelled_out():
+    if _spelled_out() or (register.lanes or 1) * register.type.bits != 32 * target().lanes:
         return register
     constraint = "=v,0" if target().machine == "x86_64" else "=w,0"
     signature = ir.FunctionType(register.ir.type, [register.ir.type])

@@ -34,7 +34,7 @@ class View:
 #   "matrix"   any tile, but it reads whole rows of its inputs
 #   "columns"  any tile, and it reads only that tile of its inputs
 #   "rows"     any rows, at full width
-#   "alone"    as its own segments and grain say, in a stage of its own
+#   "alone"    any tile of its own segments, in a stage of its own
 Cut = Literal["matrix", "columns", "rows", "alone"]
 
 
@@ -46,7 +46,7 @@ class Call:
     width: int
     out: View | None
     arguments: Sequence[View | Argument]  # those after `out`
-    grain: int = COLUMN_GRAIN  # columns are cut at multiples of it; "alone": at each
+    grain: int = COLUMN_GRAIN  # columns are cut at multiples of it
     weight_bytes: int = 0  # "matrix": of one expert
     in_place: bool = False  # `out` may take the place of the first argument
     scratch_bytes: int = 0

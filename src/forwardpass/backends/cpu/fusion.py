@@ -52,6 +52,7 @@ class Stage:
         first = self.calls[0]
         if not self.is_matrix:
             count = math.ceil(self.width / first.grain) if first.cut == "alone" else 1
+            count = min(count, 4 * threads)
             return count, count
         most = math.ceil(self.width / COLUMN_GRAIN)
         weights = sum(call.weight_bytes for call in self.calls)

@@ -85,7 +85,8 @@ def matmul_floats(
     type: str,
 ) -> None:
     weights += tile.part * expert_bytes
-    most, *fewer = (6, 4, 2, 1) if target().registers == 16 else (12, 8, 4, 2, 1)
+    most = 6 if target().registers == 16 else 12 if target().lanes == 16 else 8  # rows in a tile
+    fewer = [count for count in (8, 4, 2, 1) if count < most]
 
     def add(row: Value, count: int, column: Value, start: Value, stop: Value) -> None:
         inputs = [x.row(row + t).pinned() for t in range(count)]

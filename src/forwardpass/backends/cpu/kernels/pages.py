@@ -49,6 +49,17 @@ class HeadPage:
         scales = self.value_at(PAGE_SIZE, 0).view(U16)
         return scales + (position * self._groups + column // KV_SCALE_GROUP)
 
+    def prefetch(self, before: Index, step: Value, count: int) -> None:
+        """Fetches this page at the pace at which another is read: that one is at `step` of a loop
+        over `count` numbers at a time, which began after `before` numbers.
+        """
+        size, streams = _STORED[self.kv].bytes, 4 if count >= 32 else 1
+        stream_bytes = 2 * head_page_bytes(self.head_size, self.kv) // streams
+        place = (self.start + before * size // streams).pinned() + step * (count * size // streams)
+        for stream in range(streams):
+            for line in range(0, count * size // streams, 64):
+                place.prefetch(stream * stream_bytes + line)
+
     def keys(self, column: Index, position: Index, lanes: int) -> Value:
         """One column of `lanes` positions."""
         stored = self.key_at(column, position).load(0, lanes)

@@ -8,6 +8,7 @@ import numpy as np
 from forwardpass.backends.cpu.batch import SHARED_ROWS
 from forwardpass.backends.cpu.calls import Call, View, Watch
 from forwardpass.backends.cpu.kernels import attention, pages
+from forwardpass.backends.cpu.kernels.summaries import NO_SINK, Heads
 from forwardpass.backends.cpu.lowering.attention_weights import attention_weights
 from forwardpass.backends.cpu.lowering.plan import Plan
 from forwardpass.backends.cpu.memory import allocate
@@ -43,13 +44,16 @@ def attend(plan: Plan, node: Node, queries: View) -> View:
     memory, settings, batch = node.inputs[1], node.settings, plan.batch
     size, context = memory.head_size, plan.shared.capacity.context
     count, kv_heads = node.width // size, memory.width // size
-    heads = attention.Heads(size, count // kv_heads, plan.shared.kv, settings["softcap"])
-    no_sinks = np.full(count, attention.NO_SINK, np.float32)
+    heads = Heads(size, count // kv_heads, plan.shared.kv, settings["softcap"])
+    no_sinks = np.full(count, NO_SINK, np.float32)
     sinks = plan.constant(settings["weight"]) if settings["weight"] else no_sinks
     window = min(memory.settings["window"] or context, context)
     summaries = _shared_summaries(plan, count * heads.summary)
     common = (*_cache(plan, memory), *summaries, sinks, kv_heads, window)
-    out, scratch = plan.new_view(node.rows, node.width), heads.scratch_bytes(batch.tile_rows)
+    out, scratch = (
+        plan.new_view(node.rows, node.width),
+        attention.scratch_bytes(heads, batch.tile_rows),
+    )
     for kernel, tiles, arguments in (
         (attention.attend, batch.tiles, (queries, *common, settings["scale"])),
         (attention.merge_parts, batch.split_tiles, common),
