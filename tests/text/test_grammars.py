@@ -199,3 +199,32 @@ def test_what_cannot_be_enforced_is_refused(name, schema, cause):
     with pytest.raises(RequestError, match=cause) as raised:
         chat(name).prompt("Go", tools=[tool("f", {"a": schema})], tool_choice="f")
     assert raised.value.field == "tools"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "lfm2"])
+def test_odd_schemas_work_or_are_refused(name):
+    rng = random.Random(0)
+    keys = ["type", "enum", "const", "anyOf", "allOf", "$ref", "items", "properties", "required"]
+    keys += ["additionalProperties", "minItems", "maxLength", "pattern", "format"]
+    leaves = [None, True, False, 0, 2, -1, "string", "array", "object", "#", "(", [], ["a"], {}]
+
+    def schema(depth):
+        if not depth or rng.random() < 0.3:
+            return rng.choice(leaves)
+        inner = {key: schema(depth - 1) for key in rng.sample(keys, rng.randint(1, 2))}
+        return rng.choice([inner, inner, [inner], {"a": inner}])
+
+    chain = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
+    deep = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": chain | {"3000": SMALL}}
+    reply, outcomes = rendered_reply(name, [("f", {"a": 1})])[1], set()
+    for parameters in [deep, *({"properties": {"a": schema(3)}} for _ in range(150))]:
+        tools = [{"name": "f", "parameters": parameters}]
+        try:
+            free = chat(name).prompt("Go", tools=tools, thinking=False)
+            assert len(read(free.reader(), free.vocabulary.encode(reply))[2]) == 1
+            outcomes.add(
+                bool(allowed(matcher(chat(name).prompt("Go", tools=tools, tool_choice="f"))))
+            )
+        except RequestError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}

@@ -289,6 +289,13 @@ def test_added_tokens_swallow_white_space_if_they_say_so(tmp_path):
     assert ours.encode("x <a> <a>b\n y") == [ord("x"), 256, 32, 257, ord("y")]
 
 
+def test_long_text(tmp_path):
+    text = "long é " * 5000
+    assert Tokenizer.load(write_files(tmp_path, tokenizer=byte_level_json())).encode(text) == [
+        *text.encode()
+    ]
+
+
 def test_exactly_one_bos(llama):
     assert llama.encode("Hi", bos=True) == llama.encode("<s>Hi", bos=True) == [1, 6324]
     assert llama.encode("Hi") == [6324]

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from forwardpass.errors import RequestError
 from forwardpass.text.added import AddedToken
+from forwardpass.text.deep_stack import MAX_GRAMMAR
 from forwardpass.text.vocabulary import Vocabulary
 
 ANY_TEXT = "/(?s:.*)/"
@@ -19,7 +21,7 @@ class Lark:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._added = vocabulary.added
         self._definitions: list[str] = []
-        self._names = 0
+        self._names = self._length = 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._definitions])
@@ -29,6 +31,11 @@ class Lark:
         return f"{kind}_{self._names}"
 
     def rule(self, body: str, name: str | None = None, options: str = "") -> str:
+        self._length += len(body)
+        if self._length > MAX_GRAMMAR:
+            raise RequestError(
+                "the tools' parameters are too large to enforce; offer fewer", "tools"
+            )
         name = name or self.name()
         self._definitions.append(f"{name}{options}: {body}")
         return name

@@ -6,6 +6,8 @@ from typing import Any
 
 from forwardpass.errors import ModelError
 
+_LONG = 20_000  # characters
+
 
 def pipeline_encoder(spec: Mapping[str, Any]) -> Callable[[str], list[int]]:
     """Only normalizes, cuts and merges: added tokens, BOS and decoding are the vocabulary's."""
@@ -23,7 +25,10 @@ def pipeline_encoder(spec: Mapping[str, Any]) -> Callable[[str], list[int]]:
 
     def encode(text: str) -> list[int]:
         try:
-            return list(tokenizer.encode(text, add_special_tokens=False).ids)
+            if len(text) < _LONG:
+                return list(tokenizer.encode(text, add_special_tokens=False).ids)
+            # Only the batch call lets other threads run meanwhile.
+            return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
         except Exception as error:
             raise _damaged(error) from None
 

@@ -124,7 +124,7 @@ class ReplyReader:
                     pieces.append(Content(clear))
             elif isinstance(piece, Reasoning):
                 pieces.append(piece)
-            elif piece.index != self._most_calls:
+            elif self._most_calls is None or piece.index < self._most_calls:
                 self._calls_begun = piece.index + 1
                 pieces += [*self._held_content(), piece]
         return pieces

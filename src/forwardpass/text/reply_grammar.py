@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from forwardpass.errors import RequestError
+from forwardpass.text.deep_stack import compile_safely
 from forwardpass.text.lark import SPACE, Lark
 from forwardpass.text.reply import ReplyFormat
 from forwardpass.text.tools import Schema
@@ -30,7 +31,10 @@ def reply_grammar(vocabulary: Vocabulary, format: ReplyFormat, answer: str | Non
     if offer.tools:
         for name, schema in offer.schemas().items():
             _check(vocabulary, name, schema)
-        calls = lark.rule(dialect.calls_rule(lark, offer))
+        try:
+            calls = lark.rule(dialect.calls_rule(lark, offer))
+        except RecursionError:
+            raise RequestError("a tool's parameters are nested too deeply", "tools") from None
         if answer is None and not offer.required:
             not_first = [format.style.opener] if format.style else []
             choices.append(dialect.text_or_calls_rule(lark, calls, not_first))
@@ -60,6 +64,7 @@ def _check(vocabulary: Vocabulary, name: str, schema: Schema) -> None:
     from llguidance import LLMatcher
 
     lark = Lark(vocabulary)
-    if problem := LLMatcher.validate_grammar(lark.source(lark.json(schema))):
+    source = lark.source(lark.json(schema))
+    if problem := compile_safely(source, "tools", lambda: LLMatcher.validate_grammar(source)):
         reason = problem.splitlines()[0][:200]
         raise RequestError(f"the parameters of the tool {name} are unusable: {reason}", "tools")

@@ -166,7 +166,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters = {name: _metered(name, f) for name, f in {**self.filters, **filters}.items()}
         self.filters |= {"_charged": _charged, "_charged_items": _charged_items}
         self.globals["namespace"] = _Namespace
-        self.tests = {name: _metered(name, test) for name, test in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _metered(name, test) for name, test in tests.items()}
         del self.globals["lipsum"]
         for name in _UNBOUNDED_FILTERS:
             del self.filters[name]

@@ -16,7 +16,7 @@ _UNSUPPORTED = {
     "object": ("patternProperties", "minProperties", "maxProperties"),
     "array": ("prefixItems",),
 }
-_MOST_CASES = 1000
+_MOST_CASES = 5000
 
 # Each is a part of what its format allows, so that every match is valid.
 _DATE = (
@@ -40,6 +40,8 @@ def cases(schema: Any, root: Schema) -> list[Schema]:
     pending = [schema]
     for _ in range(_MOST_CASES):
         if not pending:
+            if not found:
+                raise unsupported("a schema that nothing fits")
             return found
         schema = pending.pop()
         schema = {} if schema is True else schema
@@ -55,15 +57,15 @@ def _split(schema: Schema, root: Schema) -> Iterator[Any]:
     if "$ref" in schema:
         yield _merged(schema, "$ref", _follow(schema["$ref"], root))
     elif key := next((key for key in ("anyOf", "oneOf", "allOf") if key in schema), None):
-        if key == "allOf" and len(schema[key]) > 1:
+        if key == "allOf" and len(schema[key]) != 1:
             raise unsupported("allOf")
-        yield from (_merged(schema, key, branch) for branch in schema[key])
+        yield from [_merged(schema, key, branch) for branch in schema[key]] or [False]
     elif "const" in schema:
         return
     elif "enum" in schema:
-        yield from ({"const": value} for value in schema["enum"])
+        yield from [{"const": value} for value in schema["enum"]] or [False]
     elif not isinstance(types := schema.get("type", TYPES), str):
-        yield from ({**schema, "type": type} for type in types)
+        yield from [{**schema, "type": type} for type in types] or [False]
 
 
 def _follow(reference: str, root: Schema) -> Any:
@@ -151,8 +153,8 @@ def _whole_match(regex: str) -> str:
 def python_or_json_rule(lark: Lark, root: Schema, case: Schema) -> str:
     """A value as JSON, or one of the words that templates print in Python's spelling."""
     words = {"boolean": '| "True" | "False"', "null": '| "None"'}
-    # The root comes along, for references to lead to.
-    json = lark.json({"allOf": [_moved(case)], "$defs": {"root": _moved(root)}})
+    moved = _moved(case)  # if it has references, the root comes along for them to lead to
+    json = lark.json(case if moved == case else {"allOf": [moved], "$defs": {"root": _moved(root)}})
     return f"({json} {'' if 'const' in case else words.get(case['type'], '')})"
 
 
