@@ -17,6 +17,7 @@ _UNSUPPORTED = {
     "array": ("prefixItems",),
 }
 _MOST_CASES = 5000
+_NOTHING: list[Any] = [False]  # the schema that no value fits
 
 # Each is a part of what its format allows, so that every match is valid.
 _DATE = (
@@ -59,13 +60,13 @@ def _split(schema: Schema, root: Schema) -> Iterator[Any]:
     elif key := next((key for key in ("anyOf", "oneOf", "allOf") if key in schema), None):
         if key == "allOf" and len(schema[key]) != 1:
             raise unsupported("allOf")
-        yield from [_merged(schema, key, branch) for branch in schema[key]] or [False]
+        yield from [_merged(schema, key, branch) for branch in schema[key]] or _NOTHING
     elif "const" in schema:
         return
     elif "enum" in schema:
-        yield from [{"const": value} for value in schema["enum"]] or [False]
+        yield from [{"const": value} for value in schema["enum"]] or _NOTHING
     elif not isinstance(types := schema.get("type", TYPES), str):
-        yield from [{**schema, "type": type} for type in types] or [False]
+        yield from [{**schema, "type": type} for type in types] or _NOTHING
 
 
 def _follow(reference: str, root: Schema) -> Any:
