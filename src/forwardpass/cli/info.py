@@ -97,7 +97,7 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
     for part, share in report.shares.items():
         yield f"  {part.replace('_', '-')}", f"{share:7.2%}"
     types = ", ".join(f"{name} {_bytes(size)}" for name, size in report.tensor_types.items())
-    yield "Weights", f"{_bytes(report.weight_bytes)} ({types})"
+    yield "Weights", f"{_bytes(report.weight_bytes)} ({types})" if types else "none"
     if report.memory:
         yield from _memory_lines(report.memory, report.sizes["context"])
 
