@@ -168,7 +168,7 @@ def test_generic_prompt_keeps_the_system_message_and_shows_the_exchange():
     assert text.startswith("<|im_start|>system\nBe brief.\n\n")
     assert f"<tools>{json.dumps(TOOLS, ensure_ascii=False)}</tools>" in text
     assert 'assistant\n<tool_call>[{"name": "weather", "arguments": {"city": "Zürich"' in text
-    assert "user\n<tool_response>\nWet.\n</tool_response>\nAnswer" in text
+    assert "user\nTool result: Wet.\n\nIf that is enough" in text
 
 
 def test_gemma4_turn_stays_open_after_a_call_with_text():

@@ -186,7 +186,7 @@ def _results_as_user(messages: list[Message], note: str = "") -> list[Message]:
     adapted: list[Message] = []
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in group)
+            results = (f"Tool result: {m['content']}" for m in group)
             adapted.append({"role": "user", "content": "\n".join(results) + note})
         else:
             adapted += group

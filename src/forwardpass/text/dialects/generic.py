@@ -29,9 +29,7 @@ To call tools, reply in exactly this format and with no other text:
 Once you have the results, or if no tool is needed, answer in plain words."""
 
 # Without this, small models often just repeat their call.
-_AFTER_RESULTS = (
-    "\nAnswer my question in plain words from these results, or call another tool if you need more."
-)
+_AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in your own words."
 
 
 class Generic(Hermes):
