@@ -1,7 +1,9 @@
 """The instruction sets that kernels are generated for, and the choice among them."""
 
+import ctypes
 import functools
 import os
+import sys
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -40,6 +42,7 @@ class Isa:
         return replace(self, emulated=True)
 
 
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
@@ -75,6 +78,9 @@ def supported_isas() -> tuple[Isa, ...]:
 def _host_features() -> set[str]:
     if str(llvm.get_process_triple()).startswith("arm64-apple"):
         return {"neon", "dotprod"}  # every Apple chip has them
+    if sys.platform == "linux" and host_machine() == "aarch64":  # LLVM overlooks dotprod there
+        present = ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
+        return {"neon", "dotprod"} if present else set()
     try:
         return {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot tell on this system

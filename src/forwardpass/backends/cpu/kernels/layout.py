@@ -119,7 +119,7 @@ class Layout:
         span_limit = _INT16_MAX // max(map(abs, format.levels))
         pair_limit = _INT16_MAX // (max(format.levels) + self.bias)
         if span_limit < 127 * span // 2:
-            span = 16
+            span = 16  # 8 would need less headroom, but makes Q8_0 prefill a sixth slower
         pair_limit *= pair_limit < 127 * 2
         span_limit *= span_limit < 127 * span // 2
         return InputLayout(format.block, span, self.bias, True, sum_run, pair_limit, span_limit)

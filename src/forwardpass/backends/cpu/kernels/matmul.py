@@ -180,8 +180,9 @@ class _Product:
         for row in loop(first_row, tile.end_row):
             for column in tile.vectors():
                 self.out.row(row)[column] = self.zero
+        sizes = (8, 6, 4, 3, 2, 1) if target().lanes == 16 else range(self.tile_rows, 0, -1)
         for panels in interleaved(tile, streams=4 if self.layout.format.block < 256 else 2):
-            for row, count in in_groups(first_row, tile.end_row, range(self.tile_rows, 0, -1)):
+            for row, count in in_groups(first_row, tile.end_row, sizes):
                 inputs = self._inputs(row, count)
                 for index in loop(self.blocks):
                     for column in panels():
