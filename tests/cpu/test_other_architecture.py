@@ -52,7 +52,7 @@ def results(arm_python, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "compile", note)
         spelled_out = arm_guest.run_cases(NEON.emulate())
-        # LLVM is slow under qemu, so fill the kernel cache from here, all but for the threads' loop.
+        # LLVM is slow under qemu: fill the kernel cache from here, but for the threads' loop.
         patch.setattr(llvm, "get_process_triple", lambda: triple)
         for (kernel, _), options in variants.items():
             if kernel.name != "work":
