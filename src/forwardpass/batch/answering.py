@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from forwardpass.batch.requests import Defaults, Finish, translate
 from forwardpass.batch.results import error_result
 from forwardpass.batch.row import Json, Row
-from forwardpass.errors import ForwardPassError
+from forwardpass.errors import ModelError, RequestError
 from forwardpass.llm.results import Completion
 from forwardpass.llm.service import Service
 
 RUNNING = 64  # requests in the engine: enough to fill its steps
 WINDOW = 1024  # rows in memory, most of them finished and waiting for a longer one before them
+# Not `EngineError`, which is no row's fault: the job ends, and a resume tries the row again.
+_ROW_ERRORS = (RequestError, ModelError)
 
 
 @dataclass
@@ -35,9 +37,9 @@ def answer_rows(
             while len(running) >= RUNNING:
                 running = wait(running, return_when=FIRST_COMPLETED).not_done
             while window and (len(window) >= WINDOW or all(f.done() for f in window[0].futures)):
-                yield _result(service, window.popleft())
+                yield _result(window.popleft())
         while window:
-            yield _result(service, window.popleft())
+            yield _result(window.popleft())
     finally:
         for future in running:
             future.cancel()
@@ -47,20 +49,13 @@ def _start(service: Service, row: Row, defaults: Defaults) -> _Started:
     try:
         prompts, finish = translate(service, row, defaults)
         return _Started(row, [service.complete(prompt) for prompt in prompts], finish)
-    except ForwardPassError as error:
-        failure = _blame_row(service, row, error)
+    except _ROW_ERRORS as error:
+        failure = error_result(row, str(error))
         return _Started(row, [], lambda completions: failure)
 
 
-def _result(service: Service, started: _Started) -> Json:
+def _result(started: _Started) -> Json:
     try:
         return started.finish([c for future in started.futures for c in future.result()])
-    except ForwardPassError as error:
-        return _blame_row(service, started.row, error)
-
-
-def _blame_row(service: Service, row: Row, error: ForwardPassError) -> Json:
-    """A broken engine is not the row's fault: the job ends, and a resume tries the row again."""
-    if service.engine.failure:
-        raise error
-    return error_result(row, str(error))
+    except _ROW_ERRORS as error:
+        return error_result(started.row, str(error))

@@ -11,6 +11,7 @@ from forwardpass.cli.history import History, Message
 from forwardpass.errors import RequestError
 from forwardpass.llm.request import Request
 from forwardpass.llm.service import Service
+from forwardpass.textfile import decode_text
 
 HELP = """\
 /clear        forget the conversation, but not the system prompt
@@ -108,9 +109,9 @@ class Session:
 
 
 def _read_piped(prompt: str) -> str:
-    if not (line := sys.stdin.readline()):
+    if not (line := sys.stdin.buffer.readline()):
         raise EOFError
-    return line.rstrip("\r\n")
+    return decode_text(line, "a line of standard input").rstrip("\r\n")
 
 
 def _line_editor() -> Callable[[str], str]:
