@@ -7,21 +7,35 @@ from forwardpass.errors import ForwardPassError
 
 if TYPE_CHECKING:
     from forwardpass.engine.sampling.settings import Sampling
+    from forwardpass.inspection.edits import Edit
+    from forwardpass.inspection.trace import Trace
     from forwardpass.llm.facade import LLM
     from forwardpass.llm.results import Completion, Delta
     from forwardpass.llm.stream import Stream
     from forwardpass.text.tokenizer import Tokenizer
 
-__all__ = ["LLM", "Completion", "Delta", "ForwardPassError", "Sampling", "Stream", "Tokenizer"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Delta",
+    "Edit",
+    "ForwardPassError",
+    "Sampling",
+    "Stream",
+    "Tokenizer",
+    "Trace",
+]
 
 # Imported on first use, so that `forwardpass --help` needn't load NumPy and LLVM.
 _MODULES = {
     "LLM": "llm.facade",
     "Completion": "llm.results",
     "Delta": "llm.results",
+    "Edit": "inspection.edits",
     "Sampling": "engine.sampling.settings",
     "Stream": "llm.stream",
     "Tokenizer": "text.tokenizer",
+    "Trace": "inspection.trace",
 }
 
 if not TYPE_CHECKING:  # a type checker should still flag a misspelled name

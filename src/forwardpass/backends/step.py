@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from forwardpass.arrays import Floats
+from forwardpass.backends.ops import Forward
 
 PAGE_SIZE = 64  # positions in a page of keys and values
 EMPTY_STATE = 0  # the slot of recurrent state before any token: always zero, never written
@@ -68,6 +69,9 @@ class Runner(Protocol):
 
         A row's bits depend only on its own sequence's tokens and adapter.
         """
+
+    def sibling(self, forward: Forward, capacity: Capacity) -> "Runner":
+        """Runs another model, with no second copy of the weights that the two share."""
 
     def copy_page(self, pool: int, source: int, target: int) -> None: ...
 

@@ -7,7 +7,7 @@ import pydantic_core
 from forwardpass.batch.row import ENCODING_HINT, UNDECODED, Row
 from forwardpass.llm.request import KEYWORDS
 
-_PLAIN_FIELDS = {"prompt", "messages", "system", *KEYWORDS}
+_PLAIN_FIELDS = {"prompt", "messages", "system", *KEYWORDS} - {"edits"}
 _OPENAI_FIELDS = {"method", "url", "body"}
 
 

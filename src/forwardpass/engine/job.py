@@ -27,6 +27,7 @@ class Job:
     # Gets the logits of all the prompt's positions, a slice at a time: (first position, logits).
     on_prompt_logits: Callable[[int, Floats], None] | None = None
     hooks: Mapping[str, RowHook] = field(default_factory=dict)  # by tap
+    hooks_from: int = 0  # the hooks skip earlier positions, so those may come from the cache
     on_done: Callable[[Job], None] | None = None  # called once, however the job ends
 
     # The engine fills in the rest.

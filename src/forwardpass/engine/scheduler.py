@@ -110,10 +110,12 @@ class Scheduler:
             if busy or len(self.running) >= MAX_RUNNING:
                 return
             past, seen = self.memory.empty(), 0
-            if self.cache and not sequence.job.hooks and not sequence.scoring:
-                # The last token is always read again, for its logits.
-                past, seen = self.cache.resume(sequence.job.adapter, sequence.tokens[:-1])
-                if self._will_share(sequence, past.length):
+            job, reusable = sequence.job, sequence.tokens[:-1]  # the last is read for its logits
+            if job.hooks:
+                del reusable[job.hooks_from :]
+            if self.cache and reusable and not sequence.scoring:
+                past, seen = self.cache.resume(job.adapter, reusable)
+                if not job.hooks and self._will_share(sequence, past.length):
                     self.memory.release(past)
                     continue
             plans = [(other.past, len(other.tokens)) for other in self.running]
@@ -170,6 +172,8 @@ class Scheduler:
         past = sequence.past
         if self.waiting and sequence not in self.running:  # it just made way for an older one
             return None
+        if past.length < sequence.job.hooks_from:  # a step runs with the hooks, or without
+            count = min(count, sequence.job.hooks_from - past.length)
         start, end = past.length, past.length + count
         stops = [position for position in sequence.checkpoints if position < end]
         stops += range(end, end + len(draft))

@@ -49,7 +49,8 @@ class Stepper:
             return False
         spans = [span for _, span in step]
         job = step[0][0].job
-        hooks = {tap: _bind(hook, job, spans[0]) for tap, hook in job.hooks.items()}
+        watched = job.hooks if spans[0].start >= job.hooks_from else {}
+        hooks = {tap: _bind(hook, job, spans[0]) for tap, hook in watched.items()}
 
         started = time.perf_counter()
         logits = self._model.runner.run(spans, hooks or None)

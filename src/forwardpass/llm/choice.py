@@ -36,7 +36,8 @@ class Choice:
         self._end_tokens = end_tokens
         self._score = score
         self._blank_grammar = prepared.grammar
-        self._certain: deque[int] = deque()  # the next tokens, where there is nothing to pick
+        # The next tokens, where there is nothing to pick.
+        self._certain = deque(prepared.request.answer_start[-1:])
         self.finished = sampling.max_tokens == 0
 
     def forced(self) -> Sequence[int]:

@@ -8,13 +8,17 @@ from forwardpass.backends.step import KVType
 from forwardpass.engine.sampling.settings import Sampling
 from forwardpass.engine.start import check_settings, start_engine
 from forwardpass.errors import RequestError
+from forwardpass.inspection.positions import Positions
+from forwardpass.inspection.recording import MEMORY_LIMIT, Selection
+from forwardpass.inspection.trace import Trace
 from forwardpass.llm import loading
 from forwardpass.llm.loading import Adapters, Source
 from forwardpass.llm.progress import batch_progress
-from forwardpass.llm.request import Conversation, Prompt, Request, from_keywords
+from forwardpass.llm.request import Conversation, Message, Prompt, Request, from_keywords
 from forwardpass.llm.results import Completion
 from forwardpass.llm.service import Service
 from forwardpass.llm.stream import Stream
+from forwardpass.llm.tracing import run_trace
 from forwardpass.models.load import load_model
 from forwardpass.text.chat import ChatFormat
 from forwardpass.text.load import load_vocabulary
@@ -23,8 +27,8 @@ from forwardpass.text.load import load_vocabulary
 class LLM:
     """A loaded model. Several threads may call it at once, and their requests are batched.
 
-    The `options` of its methods are the fields of `Sampling`, and `n`, `lora` and `overflow`.
-    Chats also take `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`, `date` and
+    The `options` of its methods are the fields of `Sampling`, and `n`, `lora`, `overflow` and
+    `edits`. Chats also take `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`, `date` and
     `template_variables`.
     """
 
@@ -137,9 +141,42 @@ class LLM:
         """[positions, vocabulary]: row i scores the token that follows token i."""
         return self._service.logits(token_ids, lora)
 
+    def trace(
+        self,
+        prompt: Prompt | Sequence[Message],
+        sampling: Sampling | None = None,
+        *,
+        taps: str | Iterable[str] | None = None,  # patterns, such as "*.attention.weights"
+        layers: int | Iterable[int] | None = None,
+        positions: Positions | None = None,
+        memory_limit: int = MEMORY_LIMIT,  # bytes
+        **options: Any,
+    ) -> Trace:
+        """Records the pass over text, token ids or a list of messages.
+
+        With `max_tokens`, it goes on through an answer of at most that many.
+        """
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt)
+        request = from_keywords(sampling, options, **{"messages" if is_chat else "prompt": prompt})
+        return run_trace(self._service, request, Selection(taps, layers, positions, memory_limit))
+
+    def logit_lens(self, trace: Trace, position: int | None = None) -> Floats:
+        """[layers, vocabulary]: the logits if the model stopped after each layer.
+
+        The position is by default the trace's last.
+        """
+        return self._service.readout.lens(trace, position)
+
+    def contributions(
+        self, trace: Trace, token_id: int, position: int | None = None
+    ) -> dict[str, float]:
+        """What the embedding and each sublayer added to the token's logit, by tap."""
+        return self._service.readout.contributions(trace, token_id, position)
+
     def close(self) -> None:
         """Frees the model. Requests that are still running get an error."""
         self._service.engine.close()
+        self._service.readout.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from forwardpass.engine.job import RowHook
 from forwardpass.engine.sampling.settings import Sampling
 from forwardpass.llm.request import Request
 from forwardpass.text.reply import ReplyReader
@@ -23,3 +24,5 @@ class Prepared:
     adapter: str | None
     reply_start: int | None = None  # where the template's generation prompt begins
     grammar: Matcher | None = None  # for the whole reply: reasoning, calls and answer
+    hooks: Mapping[str, RowHook] = field(default_factory=dict)  # edits, and a trace's recording
+    hooks_from: int = 0

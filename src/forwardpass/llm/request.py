@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from forwardpass.engine.job import RowHook
 from forwardpass.engine.sampling.settings import Sampling, is_whole
 from forwardpass.errors import RequestError
+from forwardpass.inspection.edits import Edit
 
 Prompt = str | Sequence[int]
 Message = Mapping[str, Any]  # in OpenAI's chat format
@@ -25,6 +25,7 @@ class Request:
     n: int = 1  # choices, which share the prompt's prefill
     lora: str | bool | None = None  # an adapter's name; False for none; None for the default
     overflow: Literal["error", "shift"] = "error"
+    edits: Sequence[Edit] = ()  # of the forward pass, for this request alone
 
     # Only with messages.
     tools: Sequence[Mapping[str, Any]] | None = None  # in OpenAI's format, `strict` included
@@ -36,7 +37,8 @@ class Request:
 
     # Not keywords of the library.
     limit_includes_reasoning: bool = False  # what `max_tokens` means over HTTP
-    hooks: Mapping[str, RowHook] | None = None  # by tap name, for traces and interventions
+    # Tokens that the answer starts with. All but the last are read as part of the prompt.
+    answer_start: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
@@ -46,6 +48,11 @@ class Request:
         if self.overflow not in ("error", "shift"):
             message = f"overflow must be 'error' or 'shift', not {self.overflow!r}"
             raise RequestError(message, "overflow")
+        edits = self.edits
+        if not (isinstance(edits, list | tuple) and all(isinstance(e, Edit) for e in edits)):
+            raise RequestError(f"edits must be a list of Edit, not {edits!r:.80}", "edits")
+        if self.overflow == "shift" and any(edit.positions is not None for edit in edits):
+            raise RequestError("a shift would move the edits' positions: use no overflow", "edits")
         for name in ("thinking", "parallel_tool_calls"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise RequestError(f"{name} must be True or False, not {value!r}", name)
@@ -58,7 +65,7 @@ class Request:
 
 _SAMPLING_KEYWORDS = {setting.name for setting in fields(Sampling)}
 _REQUEST_KEYWORDS = {
-    *("n", "lora", "overflow"),
+    *("n", "lora", "overflow", "edits"),
     *("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables", "date"),
 }
 KEYWORDS = frozenset(_SAMPLING_KEYWORDS | _REQUEST_KEYWORDS)

@@ -35,7 +35,8 @@ class Running:
             adapter=prepared.adapter,
             overflow=request.overflow,
             checkpoint=prepared.reply_start,
-            hooks=request.hooks or {},
+            hooks=prepared.hooks,
+            hooks_from=prepared.hooks_from,
             on_done=self._end,
         )
         prompt_logprobs = None

@@ -22,6 +22,8 @@ from forwardpass.engine.sampling.settings import (
     with_defaults,
 )
 from forwardpass.errors import RequestError
+from forwardpass.inspection.edits import edit_hooks
+from forwardpass.inspection.readout import Readout
 from forwardpass.llm.prepared import Prepared
 from forwardpass.llm.request import Request
 from forwardpass.llm.results import Completion, Delta
@@ -63,6 +65,7 @@ class Service:
         self.adapters = tuple(engine.model.adapters)
         self.default_adapter = default_adapter
         self.known_tokens = min(vocabulary.size, engine.model.vocab_size)
+        self.readout = Readout(model, engine.model.runner)
         self._chat_format = chat_format
         # One row serves all requests, since the engine runs one step at a time.
         self._row = open_vocabulary(backend, engine.model.vocab_size)
@@ -103,15 +106,21 @@ class Service:
             prompt = self.render(request, grammar)
             token_ids, reply_start = list(prompt.token_ids), prompt.reply_start
             grammar, new_reader = prompt.grammar, partial(prompt.reader, stops)
+        if start := request.answer_start:
+            if grammar is not None or not 0 <= min(start) <= max(start) < self.known_tokens:
+                message = f"answer_start takes ids below {self.known_tokens}, and no constraint"
+                raise RequestError(message, "answer_start")
+            token_ids += start[:-1]
         adapter = self._adapter(request.lora)
         # Scoring a prompt needs all of it, so nothing may be shifted out.
         overflow = request.overflow if sampling.prompt_logprobs is None else "error"
-        self.engine.model.check(
-            Job(token_ids, adapter=adapter, overflow=overflow, hooks=request.hooks or {})
-        )
+        self.engine.model.check(Job(token_ids, adapter=adapter, overflow=overflow))
+        hooks = edit_hooks(request.edits, self.engine.model.taps, len(token_ids), self.context)
         blamed = "tools" if request.tools or field is None else field
         matcher = None if grammar is None else self._grammars.compile(grammar, blamed)
-        return Prepared(request, sampling, token_ids, new_reader, adapter, reply_start, matcher)
+        return Prepared(
+            request, sampling, token_ids, new_reader, adapter, reply_start, matcher, hooks
+        )
 
     def stream(self, prepared: Prepared) -> Stream:
         mailbox = Mailbox()

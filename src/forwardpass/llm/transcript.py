@@ -45,6 +45,8 @@ class Transcript:
         self._first_token_at: float | None = None
         self._unsent = self._new_delta()
         self._unsent.prompt_logprobs = prompt_logprobs
+        for token in prepared.request.answer_start[:-1]:
+            self._add_pieces(self.reader.feed(token))
 
     def add(self, token: int, logprob: TokenLogprob | None, pieces: Iterable[Piece]) -> None:
         self._first_token_at = self._first_token_at or time.perf_counter()

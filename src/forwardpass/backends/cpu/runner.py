@@ -13,10 +13,11 @@ from forwardpass.backends.cpu.passes import drop_rows_early
 from forwardpass.backends.cpu.program import Program
 from forwardpass.backends.cpu.state import SequenceState
 from forwardpass.backends.cpu.team import Team
-from forwardpass.backends.cpu.weights import pack_all
+from forwardpass.backends.cpu.weights import Packed, pack_all
 from forwardpass.backends.graph import Node, Recorder
 from forwardpass.backends.ops import Forward
 from forwardpass.backends.step import Capacity, Hook, KVType, Span
+from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.errors import EngineError
 from forwardpass.jit.isa import Isa, host_isa
 
@@ -45,6 +46,7 @@ class CpuRunner:
         *,
         isa: Isa | None = None,
         fuse: bool = True,
+        packed: dict[Tensor, Packed] | None = None,
     ) -> None:
         self._forward, self._threads, self._fuse = forward, threads, fuse
         self.native_seconds = 0.0  # spent in programs, for the benchmark
@@ -52,7 +54,7 @@ class CpuRunner:
         forward(recorder)
         batch = _new_batch(recorder.nodes, capacity, threads)
         state = SequenceState(recorder.nodes, capacity, kv)
-        resources = Resources(isa or host_isa(), kv, capacity, batch, state)
+        resources = Resources(isa or host_isa(), kv, capacity, batch, state, dict(packed or {}))
         self._resources: Resources | None = resources
         self._programs: dict[Variant, Program] = {}
         plain = self._program((frozenset(), frozenset()))
@@ -72,6 +74,10 @@ class CpuRunner:
         program.run(self._team, hooks or {})
         self.native_seconds += time.perf_counter() - started
         return program.result[: shared.batch.outputs.count]
+
+    def sibling(self, forward: Forward, capacity: Capacity) -> "CpuRunner":
+        own = self._open()
+        return CpuRunner(forward, capacity, own.kv, self._threads, isa=own.isa, packed=own.weights)
 
     def copy_page(self, pool: int, source: int, target: int) -> None:
         pages = self._open().state.pools[pool]

@@ -23,6 +23,9 @@ class ReferenceRunner:
         with np.errstate(all="ignore"):  # like the kernels: the engine looks for NaN in the logits
             return cast(Array, self._forward(cast(Ops, ops))).data
 
+    def sibling(self, forward: Forward, capacity: Capacity) -> "ReferenceRunner":
+        return ReferenceRunner(forward, capacity, self._storage.kv)
+
     def copy_page(self, pool: int, source: int, target: int) -> None:
         for cache in self._storage.caches:
             if cache.pool == pool:

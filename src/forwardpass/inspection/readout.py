@@ -1,0 +1,107 @@
+"""Reads the residual stream as logits: the logit lens, and who put what into one logit."""
+
+import threading
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from forwardpass.arrays import Floats
+from forwardpass.backends.graph import Recorder
+from forwardpass.backends.step import Capacity, Runner, Span
+from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.engine.sampling.settings import is_whole
+from forwardpass.errors import EngineError, RequestError
+from forwardpass.inspection.taps import layer_of
+from forwardpass.inspection.trace import Trace, row_of
+from forwardpass.models.blocks.basic import Embedding
+from forwardpass.models.model import Model
+
+_ROWS = 64  # in one run of the head
+
+
+class Readout:
+    """Any thread may use it. It costs nothing until the lens is first asked for."""
+
+    def __init__(self, model: Model, runner: Runner) -> None:
+        self._model = model
+        self._main: Runner | None = runner
+        self._head: Runner | None = None
+        self._lock = threading.Lock()
+
+    def lens(self, trace: Trace, position: int | None) -> Floats:
+        """[layers, vocabulary], by the model's own final norm and head, on its back end."""
+        taps = [f"layers.{layer}.residual" for layer in range(len(self._model.layers))]
+        streams = self._rows(trace, taps, position)
+        logits = np.empty((len(taps), self._model.config.vocab_size), np.float32)
+        with self._lock:
+            head = self._open()
+            for start in range(0, len(streams), _ROWS):
+                part = streams[start : start + _ROWS]
+                span = Span([0] * len(part), 0, len(part), (), adapter=trace.lora)
+                hooks = {"embeddings": partial(np.copyto, src=part)}
+                logits[start : start + _ROWS] = head.run([span], hooks)
+        return logits
+
+    def contributions(self, trace: Trace, token: int, position: int | None) -> dict[str, float]:
+        """The stream is a sum. With the final norm's divisor held still, so is each logit.
+
+        "other" is what biases and edits of the stream add. The sum is the logit before any soft cap.
+        """
+        model, recorder = self._model, Recorder()
+        if not (is_whole(token) and 0 <= token < model.config.vocab_size):
+            message = f"token_id must be from 0 to {model.config.vocab_size - 1}, not {token!r:.60}"
+            raise RequestError(message, "token_id")
+        model.forward(recorder)
+        taps = ["embeddings", *(tap for tap in recorder.taps if tap.endswith(".output"))]
+        rows = self._rows(trace, [*taps, f"layers.{len(model.layers) - 1}.residual"], position)
+        norm, (direction, bias) = model.final_norm, self._head_row(token, trace.lora)
+        if norm.bias:  # LayerNorm
+            rows -= rows.mean(axis=1, keepdims=True)
+            bias += float(direction @ norm.bias.floats())
+        divisor = np.sqrt(np.square(rows[-1], dtype=np.float64).mean() + norm.eps)
+        *parts, whole = (rows * norm.weight.floats() * direction).sum(axis=1, dtype=np.float64)
+
+        # A layer that scales the stream scales all that was added up to its end.
+        scales = [layer.scale.floats().item() if layer.scale else 1.0 for layer in model.layers]
+        shares = {
+            tap: float(part * np.prod(scales[layer_of(tap) or 0 :]) / divisor)
+            for tap, part in zip(taps, parts, strict=True)
+        }
+        return {**shares, "other": float(whole / divisor) + bias - sum(shares.values())}
+
+    def close(self) -> None:
+        with self._lock:
+            if self._head:
+                self._head.close()
+            self._main = self._head = None
+
+    def _open(self) -> Runner:
+        """The model without its layers. A hook writes the streams over a blank embedding."""
+        if self._main is None:
+            raise EngineError("The model is closed; load it again.")
+        if self._head is None:
+            blank = Embedding(Tensor.of("blank", np.zeros((1, self._model.config.width))))
+            head = replace(self._model, embedding=blank, layers=())
+            self._head = self._main.sibling(head.forward, Capacity(_ROWS, (), 1, _ROWS, _ROWS))
+        return self._head
+
+    def _rows(self, trace: Trace, taps: list[str], position: int | None) -> Floats:
+        if not isinstance(trace, Trace):
+            raise RequestError(f"trace must be a Trace, not {trace!r:.60}", "trace")
+        config, row = self._model.config, row_of(trace, position)
+        if missing := [tap for tap in taps if tap not in trace]:
+            raise RequestError(f"the trace lacks {missing[0]}: trace all layers and taps", "trace")
+        deeper = f"layers.{config.layers}.residual" in trace
+        if deeper or any(trace[tap].shape[1:] != (config.width,) for tap in taps):
+            raise RequestError(f"the trace is of {trace.model}: load that model", "trace")
+        return np.stack([trace[tap][row] for tap in taps])
+
+    def _head_row(self, token: int, adapter: str | None) -> tuple[Floats, float]:
+        """The direction that the head scores `token` by, and its bias."""
+        head = self._model.head.outputs([token])
+        update = head.lora.get(adapter or "")
+        direction = ((update and update.weight) or head.weight).floats()[0]
+        if update and update.up and update.down:
+            direction = direction + update.up.floats()[0] @ update.down.floats()
+        return direction, head.bias.floats().item() if head.bias else 0.0

@@ -1,0 +1,63 @@
+"""A request that is recorded as it runs."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from forwardpass.errors import RequestError
+from forwardpass.inspection.recording import Recording, Selection
+from forwardpass.inspection.trace import Trace
+from forwardpass.llm.prepared import Prepared
+from forwardpass.llm.request import Request
+from forwardpass.llm.service import Service
+
+
+class Tracing:
+    """Run its `prepared` request, then give the answer's tokens to `finish`."""
+
+    def __init__(self, service: Service, prepared: Prepared, selection: Selection) -> None:
+        request, length = prepared.request, len(prepared.token_ids)
+        if request.n > 1 or request.overflow == "shift":
+            name = "n" if request.n > 1 else "overflow"
+            raise RequestError(f"a trace follows one unbroken sequence: leave out {name}", name)
+        new_tokens = min(prepared.sampling.max_tokens or 0, service.context - length)
+        count = length + max(0, new_tokens - 1)
+        self._service = service
+        self._recording = Recording(service.engine.model.taps, selection, length, count)
+        first = int(self._recording.positions[0])
+
+        # The head runs only for rows whose logits are needed. Asking for logprobs makes them so.
+        hooks = self._recording.hooks(prepared.hooks)
+        sampling = replace(prepared.sampling, max_tokens=new_tokens)
+        if hooks.keys() & {"final_norm", "logits"}:
+            in_prompt = first < length - 1 or not new_tokens
+            sampling = replace(sampling, logprobs=0, prompt_logprobs=0 if in_prompt else None)
+        self.prepared = replace(
+            prepared,
+            request=replace(request, limit_includes_reasoning=True),
+            sampling=sampling,
+            hooks=hooks,
+            hooks_from=0 if request.edits else first,
+        )
+
+    def finish(self, answer: list[int]) -> Trace:
+        prompt, service = self.prepared.token_ids, self._service
+        positions, arrays = self._recording.up_to(len(prompt) + len(answer[:-1]))
+        ids = [*prompt, *answer]
+        lora = self.prepared.adapter
+        return Trace(service.name, lora, ids, spell(service, ids), len(prompt), positions, arrays)
+
+
+def run_trace(service: Service, request: Request, selection: Selection) -> Trace:
+    tracing = Tracing(service, service.prepare(request), selection)
+    (completion,) = service.complete_all([tracing.prepared])
+    return tracing.finish(completion.token_ids)
+
+
+def spell(service: Service, token_ids: Iterable[int]) -> list[str]:
+    r"""Each token's text. Part of a character is given as its bytes: `\xe2\x82`."""
+    return [
+        service.vocabulary.token_bytes(token).decode(errors="backslashreplace")
+        if token < service.known_tokens
+        else f"<unused {token}>"
+        for token in token_ids
+    ]
