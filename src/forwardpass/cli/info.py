@@ -31,7 +31,7 @@ _LABELS = {
 }
 
 
-def _parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+def parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I)?B?|B)", text.strip().upper())
@@ -47,7 +47,7 @@ def _parse_size(context: click.Context, option: click.Parameter, text: str | Non
 @click.option(
     "--memory",
     metavar="SIZE",
-    callback=_parse_size,
+    callback=parse_size,
     help="Plan for this much memory, such as 24GB; by default, what is free here.",
 )
 @click.option(

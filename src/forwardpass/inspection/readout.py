@@ -46,7 +46,7 @@ class Readout:
     def contributions(self, trace: Trace, token: int, position: int | None) -> dict[str, float]:
         """The stream is a sum. With the final norm's divisor held still, so is each logit.
 
-        "other" is what biases and edits of the stream add. The sum is the logit before any soft cap.
+        "other" is what biases and edits of the stream add. The sum is the logit, uncapped.
         """
         model, recorder = self._model, Recorder()
         if not (is_whole(token) and 0 <= token < model.config.vocab_size):

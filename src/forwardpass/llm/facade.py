@@ -158,7 +158,8 @@ class LLM:
         """
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt)
         request = from_keywords(sampling, options, **{"messages" if is_chat else "prompt": prompt})
-        return run_trace(self._service, request, Selection(taps, layers, positions, memory_limit))
+        selection = Selection(taps, layers, positions, memory_limit)
+        return run_trace(self._service, self._service.prepare(request), selection)
 
     def logit_lens(self, trace: Trace, position: int | None = None) -> Floats:
         """[layers, vocabulary]: the logits if the model stopped after each layer.

@@ -7,7 +7,6 @@ from forwardpass.errors import RequestError
 from forwardpass.inspection.recording import Recording, Selection
 from forwardpass.inspection.trace import Trace
 from forwardpass.llm.prepared import Prepared
-from forwardpass.llm.request import Request
 from forwardpass.llm.service import Service
 
 
@@ -47,8 +46,8 @@ class Tracing:
         return Trace(service.name, lora, ids, spell(service, ids), len(prompt), positions, arrays)
 
 
-def run_trace(service: Service, request: Request, selection: Selection) -> Trace:
-    tracing = Tracing(service, service.prepare(request), selection)
+def run_trace(service: Service, prepared: Prepared, selection: Selection) -> Trace:
+    tracing = Tracing(service, prepared, selection)
     (completion,) = service.complete_all([tracing.prepared])
     return tracing.finish(completion.token_ids)
 

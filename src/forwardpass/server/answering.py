@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from forwardpass.errors import EngineError, RequestError
+from forwardpass.errors import RequestError
 from forwardpass.llm.results import Completion
 from forwardpass.llm.service import Service
 from forwardpass.server.body import parse_body, read_body
 from forwardpass.server.errors import Json, Refusal, explained, status_of
 from forwardpass.server.metrics import Metrics
-from forwardpass.server.protocols.call import Call
+from forwardpass.server.protocols.call import Call, Work
 from forwardpass.server.replies import (
     encode_events,
     error_response,
@@ -27,7 +27,7 @@ from forwardpass.server.settings import ServerSettings
 
 CLIENT_LEFT = 499  # never sent: the status that logs customarily give such a request
 
-Handler = Callable[[Service, Json], Call | Json]  # a call to run, or the finished response
+Handler = Callable[[Service, Json], Work | Json]  # work to run, or the finished response
 
 
 class Answerer:
@@ -43,13 +43,11 @@ class Answerer:
         """Sends the response, whatever happens, and returns its status."""
         try:
             body = await read_body(request)
-            if failure := self.service.engine.failure:
-                raise EngineError(str(failure))
             with self._places(1):
                 call = await asyncio.to_thread(lambda: handler(self.service, parse_body(body)))
-            if isinstance(call, Call):
-                if call.is_streamed:
-                    return await self._stream(call, request, send)
+            if isinstance(call, Call) and call.is_streamed:
+                return await self._stream(call, request, send)
+            if isinstance(call, Work):
                 call = await while_connected(self._complete(call), request.receive)
             response = await asyncio.to_thread(json_response, call)
         except ClientDisconnect:
@@ -73,7 +71,7 @@ class Answerer:
         finally:
             self.places_taken -= count
 
-    async def _complete(self, call: Call) -> Json:
+    async def _complete(self, call: Work) -> Json:
         with self._places(call.size), contextlib.ExitStack() as stack:
             futures = []
             for prompt in call.prompts:

@@ -22,6 +22,7 @@ from forwardpass.server.protocols.completions import CompletionCall
 from forwardpass.server.protocols.messages import MessagesCall, count_tokens
 from forwardpass.server.protocols.models import model_entry, model_list
 from forwardpass.server.protocols.responses import ResponsesCall
+from forwardpass.server.protocols.trace import TraceWork
 from forwardpass.server.replies import error_response, json_response
 from forwardpass.server.settings import ServerSettings
 
@@ -34,6 +35,7 @@ POST_ROUTES: dict[str, Handler] = {
     "/v1/messages/count_tokens": count_tokens,
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
+    "/trace": TraceWork,
 }
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib import resources
+from itertools import chain
 from pathlib import PurePath
 
 from starlette.requests import Request
@@ -38,7 +39,8 @@ class PageFile:
 def page_files() -> dict[str, PageFile]:
     """By the path at which each is served."""
     files = {}
-    for file in resources.files("forwardpass.server").joinpath("page").iterdir():
+    folders = (resources.files(f"forwardpass.{part}") / "page" for part in ("server", "inspection"))
+    for file in chain.from_iterable(folder.iterdir() for folder in folders):
         if media_type := _TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "index.html" else f"/page/{file.name}"
             files[path] = PageFile(file.read_bytes(), media_type)

@@ -2,16 +2,15 @@
 
 import { events, request } from "./api.js";
 
-const ALTERNATIVES = 5;
-
 export function newAnswer(settings) {
   return {
     role: "assistant",
     content: "",
     reasoning: "",
-    settings, // the model and the sampling fields that it was asked with
+    settings, // the model, system prompt and sampling fields that it was asked with
     promptIds: [], // the templated conversation before it
-    tokens: [], // {id, token, bytes, logprob, top_logprobs} of each token, reasoning included
+    tokens: [], // {id, token, bytes, logprob} of each token, reasoning included
+    coloured: false, // whether it is shown as tokens
     usage: null,
     tokensPerSecond: null,
     end: null, // null while it streams, then "stop", "length", "stopped" or "error"
@@ -19,16 +18,21 @@ export function newAnswer(settings) {
   };
 }
 
-/** Streams the reply to `messages` into `answer`, calling `changed` after each piece. Never throws. */
-export async function streamAnswer(answer, messages, signal, changed) {
+/**
+ * Streams the reply to `messages` into `answer`, calling `changed` after each piece. Never throws.
+ * With `picked`, a token's id, the reply goes on from the answer's tokens and that one.
+ */
+export async function streamAnswer(answer, messages, picked, signal, changed) {
+  const kept = answer.tokens.map((token) => token.id);
+  const { system, ...settings } = answer.settings; // the system prompt is among the messages
   const body = {
-    ...answer.settings,
+    ...settings,
     messages,
     stream: true,
     stream_options: { include_usage: true },
     logprobs: true,
-    top_logprobs: ALTERNATIVES,
     return_token_ids: true,
+    ...(picked !== undefined && { answer_start: [...kept, picked] }),
   };
   const speed = speedometer();
   let end;
@@ -38,7 +42,7 @@ export async function streamAnswer(answer, messages, signal, changed) {
       answer.content += delta?.content ?? "";
       answer.reasoning += delta?.reasoning_content ?? "";
       answer.tokens.push(...(logprobs?.content ?? []));
-      answer.promptIds = chunk.prompt_token_ids ?? answer.promptIds;
+      answer.promptIds = chunk.prompt_token_ids?.slice(0, -kept.length || undefined) ?? answer.promptIds;
       answer.usage = chunk.usage ?? answer.usage;
       if (logprobs) answer.tokensPerSecond = speed(answer.tokens.length);
       end = finish_reason ?? end;

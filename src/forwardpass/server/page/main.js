@@ -3,6 +3,7 @@
 import { newAnswer, streamAnswer } from "./answer.js";
 import { request } from "./api.js";
 import { el } from "./dom.js";
+import { closePass, openPass } from "./inside.js";
 import { answerView, questionView } from "./messages.js";
 import { setUpHeader, setUpSettings } from "./settings.js";
 
@@ -74,11 +75,23 @@ function regenerate() {
   answer();
 }
 
-async function answer() {
-  const { system, ...sampling } = readSettings();
+/** Answers again from the token at `index` on, with `picked` in its place. Later turns go. */
+function branch(turn, index, picked) {
+  const place = turns.indexOf(turn);
+  if (running) return;
+  if (place < turns.length - 1 && !confirm("Continue from here, and drop the later messages?")) return;
+  keepTurns(place);
+  answer({ ...newAnswer(turn.settings), tokens: turn.tokens.slice(0, index), coloured: true }, picked);
+}
+
+function freshAnswer() {
+  return newAnswer({ model: $("#model").value, ...readSettings() });
+}
+
+async function answer(turn = freshAnswer(), picked = undefined) {
+  const { system } = turn.settings;
   const messages = turns.map(({ role, content }) => ({ role, content }));
   if (system) messages.unshift({ role: "system", content: system });
-  const turn = newAnswer({ model: $("#model").value, ...sampling });
   const view = add(turn);
   const redraw = () => {
     const following = distanceToEnd() < 48; // a reader who scrolled up is left there
@@ -87,7 +100,7 @@ async function answer() {
     if (following) scrollToEnd();
   };
   setRunning(new AbortController());
-  await streamAnswer(turn, messages, running.signal, oncePerFrame(redraw));
+  await streamAnswer(turn, messages, picked, running.signal, oncePerFrame(redraw));
   setRunning(null);
   redraw();
   save();
@@ -101,13 +114,15 @@ function add(turn) {
 }
 
 function show(turn) {
-  const view = turn.role === "user" ? questionView(turn) : answerView(turn, regenerate);
+  const look = (index) => openPass(turn, index, (...choice) => branch(turn, ...choice));
+  const view = turn.role === "user" ? questionView(turn) : answerView(turn, regenerate, look);
   $("#log").append(view.element);
   return view;
 }
 
 function keepTurns(count) {
   turns.length = count;
+  closePass();
   while ($("#log").children.length > count) $("#log").lastChild.remove();
   showContext();
   if (!count) save();

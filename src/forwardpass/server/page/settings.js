@@ -1,12 +1,10 @@
 // The settings panel. Only what the user has changed is stored and sent; the rest is the model's.
 
 import { el } from "./dom.js";
+import { STAGES } from "./funnel.js";
 
 const SLIDERS = [
-  { name: "temperature", label: "Temperature", min: 0, max: 2, step: 0.05, title: "0 always takes the likeliest token; higher is more random." },
-  { name: "top_k", label: "Top-k", min: 0, max: 200, step: 1, title: "Keeps the k likeliest tokens; 0 keeps all." },
-  { name: "top_p", label: "Top-p", min: 0.01, max: 1, step: 0.01, title: "Keeps the likeliest tokens that add up to this probability." },
-  { name: "min_p", label: "Min-p", min: 0, max: 1, step: 0.01, title: "Drops tokens below this share of the best one's probability." },
+  ...STAGES,
   { name: "repetition_penalty", label: "Repetition penalty", min: 1, max: 2, step: 0.01, title: "Above 1, tokens that came before are less likely." },
 ];
 

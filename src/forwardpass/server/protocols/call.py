@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from forwardpass.errors import ForwardPassError, RequestError
+from forwardpass.llm.prepared import Prepared
 from forwardpass.llm.request import Request
 from forwardpass.llm.results import Completion, Delta
 from forwardpass.llm.service import Service
@@ -18,11 +19,26 @@ from forwardpass.server.protocols.options import Options
 Event = Json | str  # a string is sent as it is: "[DONE]"
 
 
-class Call(ABC):
-    """One call of an API. Making it checks, templates and tokenizes, but runs nothing.
+class Work(ABC):
+    """Making it checks, templates and tokenizes, but runs nothing.
 
-    Run its `prompts`, then pass their completions, in order, to `response`. For a stream, send
-    the events of `start`, of `update` for each delta, and of `finish` or `fail`.
+    Run its `prompts`, then pass their completions, in order, to `response`.
+    """
+
+    prompts: list[Prepared]
+
+    @property
+    def size(self) -> int:
+        """How many answers it asks for."""
+        return sum(prompt.request.n for prompt in self.prompts)
+
+    @abstractmethod
+    def response(self, completions: Sequence[Completion]) -> Json: ...
+
+
+class Call(Work):
+    """One call of an API, which may be streamed: then send the events of `start`, of `update` for
+    each delta, and of `finish` or `fail`.
     """
 
     ID_PREFIX: ClassVar[str]
@@ -40,16 +56,8 @@ class Call(ABC):
                 for request in self.requests()
             ]
 
-    @property
-    def size(self) -> int:
-        """How many answers it asks for."""
-        return sum(prompt.request.n for prompt in self.prompts)
-
     @abstractmethod
     def requests(self) -> Iterable[Request]: ...
-
-    @abstractmethod
-    def response(self, completions: Sequence[Completion]) -> Json: ...
 
     @abstractmethod
     def start(self) -> Iterable[Event]: ...

@@ -43,6 +43,7 @@ class ChatBody(ChoiceOptions, ChatOptions):
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    answer_start: Many[int] = []
     # vLLM's clients spell out what the last message's role already says.
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -59,6 +60,7 @@ class ChatBody(ChoiceOptions, ChatOptions):
             messages=self.messages,
             sampling=sampling,
             n=self.n,
+            answer_start=self.answer_start,
             tools=[tool.function.as_tool() for tool in self.tools] or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,

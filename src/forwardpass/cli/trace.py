@@ -1,0 +1,141 @@
+"""`forwardpass trace`: one forward pass, step by step."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from forwardpass.cli import inputs, steering, terminal
+from forwardpass.cli.info import parse_size
+from forwardpass.cli.options import Keywords, model_options
+
+if TYPE_CHECKING:
+    from forwardpass.inspection.trace import Trace
+    from forwardpass.llm.viewing import Viewer
+
+_NEW_FILE = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
+_REMEDY = "narrow --positions or --taps, shorten the prompt, or raise --memory-limit"
+
+
+def _slice(context: click.Context, option: click.Parameter, text: str | None) -> slice | int | None:
+    if text is None:
+        return None
+    if not (text and (match := re.fullmatch(r"(-?\d{1,9})?(:)?(?(2)(-?\d{1,9})?)", text))):
+        raise click.BadParameter("write a position or a range, as in 7, 20:30 or -5:")
+    start, stop = (None if end is None else int(end) for end in (match[1], match[3]))
+    return slice(start, stop) if match[2] else start
+
+
+@click.command()
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@model_options
+@steering.system_option
+@steering.raw_option
+@click.option("--max-tokens", default=1, help="Go on through this many tokens of the answer.")
+@click.option("--temperature", type=float, help="This and the next four are as for run.")
+@click.option("--top-k", type=int)
+@click.option("--top-p", type=float)
+@click.option("--min-p", type=float)
+@click.option("--seed", type=int)
+@click.option(
+    "--positions",
+    metavar="START:STOP",
+    callback=_slice,
+    help="Trace only these, and show the last. Negative ones count from the prompt's end.",
+)
+@click.option("--html", type=_NEW_FILE, help="Write a page to explore every position in.")
+@click.option("--save", type=_NEW_FILE, help="Write the arrays as safetensors.")
+@click.option(
+    "--taps",
+    multiple=True,
+    metavar="PATTERN",
+    help="Save only these taps, besides those that are shown. Repeatable.",
+)
+@click.option("--against", metavar="MODEL", help="Show where the model drifts from this original.")
+@click.option(
+    "--memory-limit",
+    default="2GB",
+    metavar="SIZE",
+    callback=parse_size,
+    help="Refuse a larger trace.",
+)
+def trace(
+    words: tuple[str, ...],
+    settings: Keywords,
+    system: str | None,
+    raw: bool,
+    positions: slice | int | None,
+    html: Path | None,
+    save: Path | None,
+    taps: tuple[str, ...],
+    against: str | None,
+    memory_limit: int,
+    **sampling: float | None,
+) -> None:
+    """Show how the model gets from PROMPT to its next token.
+
+    It shows the prompt's tokens, the best guess after each layer, and each stage of sampling.
+    """
+    from forwardpass.cli import trace_tables as tables
+    from forwardpass.inspection.recording import Selection
+    from forwardpass.llm.facade import LLM, service_of
+    from forwardpass.llm.request import from_keywords
+    from forwardpass.llm.tracing import run_trace
+    from forwardpass.llm.viewing import Viewer, viewed_taps
+
+    if taps and not save:
+        raise click.UsageError("--taps chooses what --save writes, so give that too")
+    options = {"seed": secrets.randbelow(10**6), **steering.given(sampling)}
+    request = from_keywords(None, options, **_content(words, raw, system))
+    if positions is None and not (html or save or against):
+        positions = slice(-1, None)  # only the last is shown
+    with LLM(**settings) as llm:
+        service = service_of(llm)
+        prepared = service.prepare(request)
+        kept = None if save and not taps else [*viewed_taps(service, bool(html)), *taps]
+        selection = Selection(kept, None, positions, memory_limit, _REMEDY)
+        recorded = run_trace(service, prepared, selection)
+        viewer = Viewer(service, recorded, prepared.sampling)
+        if save:
+            recorded.save(save)
+        if html:
+            _write_page(html, viewer, recorded.positions)
+        tables.show_pass(service, recorded, viewer, prepared.sampling)
+    if against:  # once the first model is freed
+        original = _retrace(recorded, {**settings, "model": against, "quant": None}, memory_limit)
+        tables.show_drift(recorded, original)
+    for path in filter(None, (html, save)):
+        terminal.aside(f"Wrote {path}")
+
+
+def _content(words: tuple[str, ...], raw: bool, system: str | None) -> Keywords:
+    steering.check_raw(raw, system)
+    if not (text := " ".join(words) or (inputs.stdin_is_piped() and inputs.read_stdin())):
+        raise click.UsageError("There is no prompt: give one, or pipe one in")
+    turns = [("system", system), ("user", text)]
+    messages = [{"role": role, "content": said} for role, said in turns if said is not None]
+    return {"prompt": text} if raw else {"messages": messages}
+
+
+def _write_page(path: Path, viewer: Viewer, positions: list[int]) -> None:
+    from forwardpass.inspection.export import exported_page
+
+    passes = []
+    with terminal.progress("Positions", len(positions)) as done:
+        for position in positions:
+            passes.append(viewer.one_pass(position))
+            done(len(passes))
+    path.write_text(exported_page({**viewer.overview(), "passes": passes}), "utf-8")
+
+
+def _retrace(recorded: Trace, settings: Keywords, memory_limit: int) -> Trace:
+    from forwardpass.inspection.drift import TAPS
+    from forwardpass.llm.facade import LLM
+
+    ids, positions = recorded.token_ids[: recorded.positions[-1] + 1], recorded.positions
+    with LLM(**settings) as llm:
+        return llm.trace(ids, taps=TAPS, positions=positions, memory_limit=memory_limit)
