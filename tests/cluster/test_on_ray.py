@@ -38,6 +38,7 @@ def test_a_local_cluster_resumes_a_job_that_began_without_ray(job):
     (job / "local.jsonl").write_bytes(expected[:-3000])
     done = run(batch(job, "local.jsonl", "--ray=local", "-t1", "--replicas=1"))
     assert done.returncode == 0, done.stderr
+    assert "Ray: 1 × 1 CPUs" in done.stderr and "core_worker" not in done.stderr
     assert (job / "local.jsonl").read_bytes() == expected
 
 

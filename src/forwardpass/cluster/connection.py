@@ -32,6 +32,7 @@ def connected(address: str, settings: dict[str, Any], replicas: int | None) -> I
         raise ForwardPassError('--ray needs the ray extra: pip install ".[ray]" in the checkout')
     # Ray reads these as it is imported, and its processes inherit them.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # Ray Data sets off a false alarm
     if address == LOCAL:
         # Despite its name: listen only on loopback, and look for no outside address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
