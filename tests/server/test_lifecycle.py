@@ -67,7 +67,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(held):
     assert slow.getresponse().read().count(b'"top_logprobs"') == 4000
 
 
-def test_a_broken_engine(rig):
+def test_an_engine_that_breaks_and_recovers(rig):
     with rig() as server:
         whole = server.begin(TEXT, LONG)
         chat = server.openai.chat.completions.create(model="", messages=HELLO, stream=True)
@@ -84,8 +84,12 @@ def test_a_broken_engine(rig):
                 list(stream)
         assert "engine failed" in list(responses)[-1].response.error.message
         assert server.send("/health").status == 503
-        assert server.send(TEXT, LONG | {"stream": True}).status == 500
+        assert server.send(TEXT, LONG).status == 500
         assert "rigged to break" in server.log.read_text()
+
+        server.orders.write_text("run")
+        assert server.send(TEXT, LONG).status == 200
+        assert server.send("/health").status == 200
 
 
 def test_sigterm_lets_running_requests_finish(rig):
