@@ -49,7 +49,7 @@ def test_an_example_runs(example, tmp_path):
 def test_the_manual_names_every_option(command):
     manual = "".join((DOCS / page).read_text("utf-8") for page in PAGES)
     options = re.findall(
-        r"^  (-\S+(?:(?:,| /) -\S+)*)", invoke(command, "--help").out, re.MULTILINE
+        r"^  (-[\w-]+(?:(?:,| /) -[\w-]+)*)", invoke(command, "--help").out, re.MULTILINE
     )
     spellings = [re.findall(r"-[\w-]+", option) for option in options]
     assert len(spellings) > 5
