@@ -3,7 +3,12 @@
 import math
 import os
 import sys
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
+
+_UNTOUCHED_BYTES = 1 << 29  # reserved but hardly used: threads' stacks and heaps, position tables
 
 
 def cache_dir() -> Path:
@@ -20,17 +25,36 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that the process can still take without swapping or passing its container's limit."""
+    """Bytes that the process can still reserve and use, without swapping or passing a limit."""
     import psutil
 
-    limits = [
-        int(limit[0])
-        for folder in _cgroups(root, "memory")
-        for name in ("memory.max", "memory.limit_in_bytes")
-        if (limit := _words(folder / name)) and limit[0].isdigit()
-    ]
-    used = int(psutil.Process().memory_info().rss)
-    return max(0, min([int(psutil.virtual_memory().available), *(n - used for n in limits)]))
+    own = psutil.Process().memory_info()
+    usable = [int(psutil.virtual_memory().available), *_left_in_containers(root, own.rss)]
+    reservable = [left - _UNTOUCHED_BYTES for left in _left_to_reserve(root, own)]
+    return max(0, min(usable + reservable))
+
+
+def _left_in_containers(root: Path, resident: int) -> Iterator[int]:
+    """Other processes of a container share its limit. Cached files give way, so they are free."""
+    for folder in _cgroups(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            counts = _counts(folder / "memory.stat")
+            yield int(limit[0]) - max(resident, counts.get("anon", counts.get("total_rss", 0)))
+
+
+def _left_to_reserve(root: Path, own: Any) -> Iterator[int]:
+    """Under the limits that count untouched pages too: `ulimit -v` and `-d`, strict overcommit."""
+    if sys.platform == "linux":
+        import resource
+
+        for kind, taken in [(resource.RLIMIT_AS, own.vms), (resource.RLIMIT_DATA, own.data)]:
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield limit - taken
+    if _words(root / "proc/sys/vm/overcommit_memory") == ["2"]:
+        kilobytes = _counts(root / "proc/meminfo")
+        if "CommitLimit:" in kilobytes:
+            yield 1024 * (kilobytes["CommitLimit:"] - kilobytes.get("Committed_AS:", 0))
 
 
 def _physical_cores(root: Path) -> int:
@@ -69,6 +93,11 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
     return [
         root / "sys/fs/cgroup" / mount / group for mount in ("", controller) for group in groups
     ]
+
+
+def _counts(path: Path) -> dict[str, int]:
+    """From lines of a name, a number and perhaps a unit."""
+    return {name: int(count) for name, count in pairwise(_words(path)) if count.isdigit()}
 
 
 def _words(path: Path) -> list[str]:

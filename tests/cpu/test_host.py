@@ -1,8 +1,11 @@
 """Cores and memory, as a made-up machine's files describe them."""
 
 import os
+import subprocess
+import sys
 
 import pytest
+import tiny
 
 from forwardpass.host import available_memory, default_threads
 
@@ -52,3 +55,39 @@ def test_threads_keep_to_the_affinity_mask(machine, monkeypatch):
 def test_memory_keeps_to_the_containers_limit(machine):
     assert available_memory(machine({"sys/fs/cgroup/memory.max": "max"})) > 1000
     assert available_memory(machine({"sys/fs/cgroup/memory.max": "1000"})) == 0
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": f"{1 << 40}", "memory.stat": f"anon {(1 << 40) - 5000}\nfile 7"},
+        {
+            "memory/memory.limit_in_bytes": f"{1 << 40}",
+            "memory/memory.stat": f"cache 7\ntotal_rss {(1 << 40) - 5000}",
+        },
+    ],
+)
+def test_memory_leaves_out_what_the_containers_other_processes_use(machine, files):
+    assert available_memory(machine({f"sys/fs/cgroup/{n}": t for n, t in files.items()})) == 5000
+
+
+def test_memory_keeps_to_the_commit_limit_only_where_it_is_enforced(machine):
+    info = {"proc/meminfo": "CommitLimit:  1524290 kB\nCommitted_AS:  1000000 kB"}
+    assert available_memory(machine(info | {"proc/sys/vm/overcommit_memory": "2"})) == 2048
+    assert available_memory(machine(info | {"proc/sys/vm/overcommit_memory": "0"})) > 2048
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("limit", "taken"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_model_runs_under_a_limit_on_address_space(limit, taken):
+    """With no limit, this context would have the engine reserve gigabytes."""
+    code = f"""if True:
+        import resource, psutil, forwardpass as fp
+        fp.LLM
+        most = psutil.Process().memory_info().{taken} + (3 << 29)
+        resource.setrlimit(resource.{limit}, (most, most))
+        llm = fp.LLM({str(tiny.path())!r}, context=200_000, threads=2)
+        print(len(llm.generate("Hi", max_tokens=3, ignore_eos=True).token_ids))
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.strip() == "3", done.stderr
