@@ -56,3 +56,13 @@ def test_windows_cost_only_their_window_and_a_draft_model_shares_the_budget():
     assert sum(reserved(MIXED, capacity) for capacity in capacities) < 5 * GIB
     assert capacities[0].pages[0] > 512 > capacities[0].pages[1] > 16
     assert capacities[0].states > 16
+
+
+def test_weights_count_as_they_are_loaded_and_not_as_they_are_stored():
+    lattice = Tensor("weights", (1 << 16, 1 << 16), "IQ1_S", lambda: pytest.fail("read them"))
+    surveys = [Survey(DENSE, {}, (lattice,), 50_000)]
+    assert lattice.nbytes < GIB
+    with pytest.raises(EngineError, match=r"needs 1\.7 GiB for weights"):
+        plan_memory(surveys, 64, may_shrink=True, available=1536 * MIB)
+    with pytest.raises(EngineError, match=r"needs 16\.0 GiB for weights"):
+        plan_memory(surveys, 64, may_shrink=True, available=8 * GIB, backend="reference")

@@ -43,7 +43,10 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(monkeypatch):
         fp.LLM(tiny.path())
 
 
-@pytest.mark.parametrize("setting", [{"context": 0}, {"threads": 1.5}, {"kv": "f8"}])
+@pytest.mark.parametrize(
+    "setting",
+    [{"context": 0}, {"context": 10**400}, {"threads": 1.5}, {"threads": 10**12}, {"kv": "f8"}],
+)
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(fp.ForwardPassError, match=next(iter(setting))):
         fp.LLM(tiny.path(), **setting)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forwardpass.backends.graph import Survey
+from forwardpass.backends.open import weight_bytes
 from forwardpass.backends.step import PAGE_SIZE, Capacity, StateLayout
 from forwardpass.engine.memory import pages_for
 from forwardpass.engine.scheduler import MAX_RUNNING
@@ -34,10 +35,15 @@ class _Need:
 
 
 def plan_memory(
-    surveys: Sequence[Survey], context: int, *, may_shrink: bool, available: int
+    surveys: Sequence[Survey],
+    context: int,
+    *,
+    may_shrink: bool,
+    available: int,
+    backend: str = "cpu",
 ) -> list[Capacity]:
     """The capacities of a model and its draft model, which share `available` bytes."""
-    weights = sum(tensor.nbytes for survey in surveys for tensor in survey.weights)
+    weights = sum(weight_bytes(backend, survey.weights) for survey in surveys)
     left = available - weights - WORKING_BYTES
 
     def bytes_for(length: int) -> int:

@@ -16,15 +16,17 @@ from forwardpass.engine.engine import Engine
 from forwardpass.engine.opened import OpenModel
 from forwardpass.errors import RequestError
 from forwardpass.host import available_memory
+from forwardpass.models.loading.settings import MAX_CONTEXT
 from forwardpass.models.model import Model
 
 BACKENDS = ("cpu", "reference")
+MAX_THREADS = 4096
 
 
 def check_settings(*, context: int | None, kv: str, threads: int | None, backend: str) -> None:
-    for name, count in [("context", context), ("threads", threads)]:
-        if count is not None and (type(count) is not int or count < 1):
-            raise RequestError(f"{name} is {count!r}; use a whole number from 1 up.", name)
+    for name, count, most in [("context", context, MAX_CONTEXT), ("threads", threads, MAX_THREADS)]:
+        if count is not None and (type(count) is not int or not 1 <= count <= most):
+            raise RequestError(f"{name} is {count!r}; use a whole number from 1 to {most:,}.", name)
     for name, value, known in [("kv", kv, get_args(KVType)), ("backend", backend, BACKENDS)]:
         if value not in known:
             raise RequestError(f"Unknown {name} {value!r}; use one of {', '.join(known)}.", name)
@@ -50,6 +52,7 @@ def start_engine(
         context or model.config.context,
         may_shrink=context is None,
         available=available_memory(),
+        backend=backend,
     )
     if isinstance(draft, Model):  # it stops guessing where its own context ends
         shorter = min(capacities[1].context, draft.config.max_context)

@@ -49,6 +49,13 @@ def _expert_bytes(tensor: Tensor, isa: Isa) -> int:
     return round_up(round_up(rows, panel_rows(isa)) * size, 64)
 
 
+def loaded_bytes(tensor: Tensor, isa: Isa) -> int:
+    """Near the stored size, but for the types that are re-encoded."""
+    if len(tensor.shape) == 1:
+        return 4 * tensor.size
+    return math.prod(tensor.shape[:-2]) * _expert_bytes(tensor, isa)
+
+
 def _pack(tensor: Tensor, packed: Packed, isa: Isa) -> None:
     if packed.type in FORMATS:
         pack = pack_quantized.compile(isa, format=FORMATS[packed.type])
