@@ -19,5 +19,6 @@ def unavailable(reason):
 def shared(*parts):
     path = SHARED.joinpath(*parts)
     if not path.exists():
-        unavailable(f"the conformance data ../shared/{'/'.join(parts)} is absent")
+        skip = pytest.skip if os.environ.get("GITHUB_ACTIONS") else unavailable  # it has no copy
+        skip(f"the conformance data ../shared/{'/'.join(parts)} is absent")
     return path

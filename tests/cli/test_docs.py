@@ -14,10 +14,10 @@ from commands import invoke
 from forwardpass.cli.options import DEFAULT_MODEL
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ("cli.md", "scaling.md")
+PAGES = ("cli.md", "scaling.md", "traces.md")
 EXAMPLES = [
     example
-    for page in PAGES
+    for page in (*PAGES, "../README.md")
     for example in re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
 ]
 
@@ -45,7 +45,9 @@ def test_an_example_runs(example, tmp_path):
     assert done.stdout or (tmp_path / "answers.jsonl").read_text()
 
 
-@pytest.mark.parametrize("command", ["run", "chat", "tokenize", "perplexity", "bench", "batch"])
+@pytest.mark.parametrize(
+    "command", ["run", "chat", "tokenize", "perplexity", "bench", "batch", "trace"]
+)
 def test_the_manual_names_every_option(command):
     manual = "".join((DOCS / page).read_text("utf-8") for page in PAGES)
     options = re.findall(

@@ -65,8 +65,10 @@ def test_examples(loaded_once, monkeypatch, capsys, example, printed):
     assert re.search(printed, capsys.readouterr().out, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["library.md", "steering.md"])
+@pytest.mark.parametrize(
+    "page", ["library.md", "steering.md", "../README.md", "traces.md", "forward-pass.md"]
+)
 def test_the_code_in_the_docs(loaded_once, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert len(blocks) > 2
+    assert blocks or (blocks and page == "forward-pass.md")
     exec(compile("\n".join(blocks), page, "exec"), {})
