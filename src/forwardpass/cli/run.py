@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from forwardpass.cli import inputs, steering, terminal
+from forwardpass.cli import steering, terminal
 from forwardpass.cli.options import Keywords, engine_options, json_option
 
 
@@ -40,9 +40,7 @@ def run(
     from forwardpass.llm.facade import LLM, service_of
     from forwardpass.llm.request import from_keywords
 
-    steering.check_raw(raw, system)
-    prompt = _prompt(words)
-    content = {"prompt": prompt} if raw else {"messages": _messages(system, prompt)}
+    content = steering.content(words, raw, system)
     request = from_keywords(None, steering.given(sampling | chatting | others), **content)
     as_json |= others["logprobs"] is not None or others["prompt_logprobs"] is not None
 
@@ -57,17 +55,3 @@ def run(
                 terminal.write_json(completion_as_json(completion))
             else:
                 show_whole(completion)
-
-
-def _prompt(words: tuple[str, ...]) -> str:
-    typed = " ".join(words)
-    piped = inputs.read_stdin() if inputs.stdin_is_piped() else ""
-    prompt = f"{piped.rstrip()}\n\n{typed}" if piped.strip() and typed else typed or piped
-    if not prompt:
-        raise click.UsageError("There is no prompt: give one, pipe one in, or use chat")
-    return prompt
-
-
-def _messages(system: str | None, prompt: str) -> list[dict[str, str]]:
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return [*opening, {"role": "user", "content": prompt}]

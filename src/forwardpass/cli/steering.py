@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from forwardpass.cli.inputs import JsonOrFile, TextOrFile
+from forwardpass.cli.inputs import JsonOrFile, TextOrFile, read_stdin, stdin_is_piped
 from forwardpass.cli.options import Keywords, option_group
 
 
@@ -19,14 +19,18 @@ def _number(flag: str, kind: type, help: str) -> Any:
     return click.option(flag, type=kind, help=help)
 
 
+DRAWING = {
+    "temperature": _number("--temperature", float, "0 always picks the best token."),
+    "top_k": _number("--top-k", int, "Keep the k best tokens; 0 keeps all."),
+    "top_p": _number("--top-p", float, "Keep the fewest best tokens that have this probability."),
+    "min_p": _number("--min-p", float, "Keep tokens at least this share as probable as the best."),
+    "seed": _number("--seed", int, "The same seed gives the same answer."),
+}
+
 sampling_options = option_group(
     "sampling",
     max_tokens=_number("--max-tokens", int, "Limit the answer; by default, to what fits."),
-    temperature=_number("--temperature", float, "0 always picks the best token."),
-    top_k=_number("--top-k", int, "Keep the k best tokens; 0 keeps all."),
-    top_p=_number("--top-p", float, "Keep the fewest best tokens that have this probability."),
-    min_p=_number("--min-p", float, "Keep tokens at least this share as probable as the best."),
-    seed=_number("--seed", int, "The same seed gives the same answer."),
+    **DRAWING,
     repetition_penalty=_number("--repetition-penalty", float, "Above 1 discourages repeats."),
     presence_penalty=_number("--presence-penalty", float, "Taken from a token once it is used."),
     frequency_penalty=_number("--frequency-penalty", float, "Taken from a token for each use."),
@@ -88,6 +92,18 @@ overflow_option = click.option(
 def check_raw(raw: bool, system: str | None) -> None:
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
+
+
+def content(words: tuple[str, ...], raw: bool, system: str | None) -> Keywords:
+    """A request's `prompt` or `messages`. Piped input goes before the words."""
+    check_raw(raw, system)
+    typed, piped = " ".join(words), read_stdin() if stdin_is_piped() else ""
+    prompt = f"{piped.rstrip()}\n\n{typed}" if piped.strip() and typed else typed or piped
+    if not prompt:
+        raise click.UsageError("There is no prompt: give one, pipe one in, or use chat")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    messages = [*opening, {"role": "user", "content": prompt}]
+    return {"prompt": prompt} if raw else {"messages": messages}
 
 
 def given(options: Keywords) -> Keywords:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from forwardpass.cli import inputs, steering, terminal
+from forwardpass.cli import steering, terminal
 from forwardpass.cli.info import parse_size
-from forwardpass.cli.options import Keywords, model_options
+from forwardpass.cli.options import Keywords, model_options, option_group
 
 if TYPE_CHECKING:
     from forwardpass.inspection.trace import Trace
@@ -36,11 +36,7 @@ def _slice(context: click.Context, option: click.Parameter, text: str | None) ->
 @steering.system_option
 @steering.raw_option
 @click.option("--max-tokens", default=1, help="Go on through this many tokens of the answer.")
-@click.option("--temperature", type=float, help="This and the next four are as for run.")
-@click.option("--top-k", type=int)
-@click.option("--top-p", type=float)
-@click.option("--min-p", type=float)
-@click.option("--seed", type=int)
+@option_group("sampling", **steering.DRAWING)
 @click.option(
     "--positions",
     metavar="START:STOP",
@@ -68,13 +64,14 @@ def trace(
     settings: Keywords,
     system: str | None,
     raw: bool,
+    max_tokens: int,
+    sampling: Keywords,
     positions: slice | int | None,
     html: Path | None,
     save: Path | None,
     taps: tuple[str, ...],
     against: str | None,
     memory_limit: int,
-    **sampling: float | None,
 ) -> None:
     """Show how the model gets from PROMPT to its next token.
 
@@ -89,8 +86,12 @@ def trace(
 
     if taps and not save:
         raise click.UsageError("--taps chooses what --save writes, so give that too")
-    options = {"seed": secrets.randbelow(10**6), **steering.given(sampling)}
-    request = from_keywords(None, options, **_content(words, raw, system))
+    options = {
+        "seed": secrets.randbelow(10**6),
+        "max_tokens": max_tokens,
+        **steering.given(sampling),
+    }
+    request = from_keywords(None, options, **steering.content(words, raw, system))
     if positions is None and not (html or save or against):
         positions = slice(-1, None)  # only the last is shown
     with LLM(**settings) as llm:
@@ -110,15 +111,6 @@ def trace(
         tables.show_drift(recorded, original)
     for path in filter(None, (html, save)):
         terminal.aside(f"Wrote {path}")
-
-
-def _content(words: tuple[str, ...], raw: bool, system: str | None) -> Keywords:
-    steering.check_raw(raw, system)
-    if not (text := " ".join(words) or (inputs.stdin_is_piped() and inputs.read_stdin())):
-        raise click.UsageError("There is no prompt: give one, or pipe one in")
-    turns = [("system", system), ("user", text)]
-    messages = [{"role": role, "content": said} for role, said in turns if said is not None]
-    return {"prompt": text} if raw else {"messages": messages}
 
 
 def _write_page(path: Path, viewer: Viewer, positions: list[int]) -> None:

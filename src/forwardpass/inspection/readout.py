@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from forwardpass.arrays import Floats
-from forwardpass.backends.graph import Recorder
 from forwardpass.backends.step import Capacity, Runner, Span
 from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.engine.opened import OpenModel
 from forwardpass.engine.sampling.settings import is_whole
 from forwardpass.errors import EngineError, RequestError
 from forwardpass.inspection.taps import layer_of
@@ -23,9 +23,9 @@ _ROWS = 64  # in one run of the head
 class Readout:
     """Any thread may use it. It costs nothing until the lens is first asked for."""
 
-    def __init__(self, model: Model, runner: Runner) -> None:
-        self._model = model
-        self._main: Runner | None = runner
+    def __init__(self, model: Model, opened: OpenModel) -> None:
+        self._model, self._taps, self._adapters = model, opened.taps, opened.adapters
+        self._main: Runner | None = opened.runner
         self._head: Runner | None = None
         self._lock = threading.Lock()
 
@@ -48,12 +48,11 @@ class Readout:
 
         "other" is what biases and edits of the stream add. The sum is the logit, uncapped.
         """
-        model, recorder = self._model, Recorder()
+        model = self._model
         if not (is_whole(token) and 0 <= token < model.config.vocab_size):
             message = f"token_id must be from 0 to {model.config.vocab_size - 1}, not {token!r:.60}"
             raise RequestError(message, "token_id")
-        model.forward(recorder)
-        taps = ["embeddings", *(tap for tap in recorder.taps if tap.endswith(".output"))]
+        taps = ["embeddings", *(tap for tap in self._taps if tap.endswith(".output"))]
         rows = self._rows(trace, [*taps, f"layers.{len(model.layers) - 1}.residual"], position)
         norm, (direction, bias) = model.final_norm, self._head_row(token, trace.lora)
         if norm.bias:  # LayerNorm
@@ -95,6 +94,8 @@ class Readout:
         deeper = f"layers.{config.layers}.residual" in trace
         if deeper or any(trace[tap].shape[1:] != (config.width,) for tap in taps):
             raise RequestError(f"the trace is of {trace.model}: load that model", "trace")
+        if trace.lora is not None and trace.lora not in self._adapters:
+            raise RequestError(f"the trace used the adapter {trace.lora!r}: load it", "trace")
         return np.stack([trace[tap][row] for tap in taps])
 
     def _head_row(self, token: int, adapter: str | None) -> tuple[Floats, float]:

@@ -65,7 +65,7 @@ class Service:
         self.adapters = tuple(engine.model.adapters)
         self.default_adapter = default_adapter
         self.known_tokens = min(vocabulary.size, engine.model.vocab_size)
-        self.readout = Readout(model, engine.model.runner)
+        self.readout = Readout(model, engine.model)
         self._chat_format = chat_format
         # One row serves all requests, since the engine runs one step at a time.
         self._row = open_vocabulary(backend, engine.model.vocab_size)

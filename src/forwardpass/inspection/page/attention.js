@@ -48,7 +48,7 @@ export function attentionPanel({ tokens }, { position, layers }) {
     show(ranked[0]);
   }
 
-  const first = mostWatched(heads, position);
+  const first = singledOut(heads, position);
   aim(first);
   requestAnimationFrame(() => reveal(text, context[first]));
   return panel("attention", "Attention", [
@@ -67,13 +67,13 @@ function unpack(base64, layer, length) {
   });
 }
 
-/** The token that some head looks at most, but for the first and the nearest, which many always do. */
-function mostWatched(heads, position) {
-  let [best, most] = [0, 0];
-  for (const { weights } of heads) {
-    for (let key = 1; key < position - 1; key++) {
-      if (weights[key] > most) [best, most] = [key, weights[key]];
-    }
+/** A token that one head singles out: not the nearest, nor one that many heads rest on. */
+function singledOut(heads, position) {
+  let [best, most] = [0, -Infinity];
+  for (let key = 1; key < position - 1; key++) {
+    const weights = heads.map((head) => head.weights[key]);
+    const lead = Math.max(...weights) - (5 * weights.reduce((a, b) => a + b)) / weights.length;
+    if (lead > most) [best, most] = [key, lead];
   }
   return best;
 }

@@ -25,10 +25,12 @@ export function funnelPanel({ sampling }, { next, origin, funnel: { candidates, 
   const settings = { ...sampling };
   const body = el("tbody");
   const sliders = STAGES.map(({ name, label, title, ...range }) => {
-    const output = el("output", {}, +settings[name].toFixed(4));
+    const shown = () => (!settings[name] && name !== "temperature" ? "off" : +settings[name].toFixed(4));
+    const output = el("output", {}, shown());
     const input = el("input", { type: "range", ariaLabel: label, title, ...range, value: settings[name] });
     input.oninput = () => {
-      output.value = settings[name] = Number(input.value);
+      settings[name] = Number(input.value);
+      output.value = shown();
       draw();
     };
     return [`${label} `, output, input];
@@ -52,7 +54,7 @@ export function funnelPanel({ sampling }, { next, origin, funnel: { candidates, 
   const adjusted = adjustments.length ? ` The logits are after ${adjustments.join(" and ").replaceAll("_", " ")}.` : "";
   return panel("funnel", "The sampling funnel", [
     "Softmax turns the scores, or logits, into probabilities; temperature sharpens or flattens them, and " +
-    `three filters cut off the tail. One token is drawn at random by the last column.${adjusted}`,
+    `three filters cut off the tail. One token is drawn at random, with the odds in the last column.${adjusted}`,
   ], el("table", {}, el("thead", {}, headings("token", "logit", "Softmax", ...sliders)), body));
 }
 

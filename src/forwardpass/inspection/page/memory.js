@@ -14,9 +14,9 @@ export function memoryPanel({ memory: { pools, page_size, state_bytes, context }
     }
     const full = Math.min(context, window ?? context) * bytes;
     return [
-      el("p", {}, window ? `Layers that see the last ${figure(window)} tokens: ` : "",
-        el("strong", {}, `${figure(kept)} × ${size(bytes)} a token = ${size(kept * bytes)}`),
-        `. The full context of ${figure(context)} would take ${size(full)}.`),
+      el("p", {}, window ? `Layers that see the last ${figure(window)} tokens keep ` : "Layers that see the whole text keep ",
+        el("strong", {}, `${figure(kept)} × ${size(bytes)} = ${size(kept * bytes)}`),
+        `. At the full context of ${figure(context)} tokens, it is ${size(full)}.`),
       el("div", { className: "pages" }, ...pages),
     ];
   });

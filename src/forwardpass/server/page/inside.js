@@ -21,6 +21,7 @@ export function colouredTokens(answer, look) {
     const letters = decoder.decode(Uint8Array.from(token.bytes), { stream: true }) || "…";
     const mark = el("span", { role: "button", tabIndex: 0, title: percent(p), onclick: () => look(index) },
       letters.replaceAll("\n", "↵\n"));
+    mark.classList.toggle("breaks", letters.includes("\n"));
     mark.onkeydown = ({ key }) => key === "Enter" && mark.click();
     marks.set(token, mark);
     text.append(shade(mark, 1 - p));
