@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from forwardpass.backends.cpu.kernels.floats import matmul_floats
 from forwardpass.backends.cpu.kernels.matmul import matmul_quantized
 from forwardpass.errors import ForwardPassError
-from forwardpass.jit import compiler, maths
+from forwardpass.jit import compiler, maths, sources
 from forwardpass.jit.control import loop
 from forwardpass.jit.isa import ISAS, host_isa, supported_isas
 from forwardpass.jit.kernel import F32Pointer, Int, kernel
@@ -119,3 +120,12 @@ def test_a_damaged_cache_is_mended(compilations, tmp_path, damage):
 def test_a_cache_that_cannot_be_written_costs_only_time(compilations, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     assert [compilations(), compilations()] == [1, 2]
+
+
+def test_the_cache_key_covers_all_that_kernels_import():
+    package = Path(sources.__file__).parents[1]
+    files = sources.reached_from(package / "backends/cpu/kernels")
+    reached = {file.relative_to(package).as_posix() for file in files}
+    constants = ["backends/step.py", "backends/graph.py", "backends/vocabulary.py"]
+    assert reached >= {*constants, "quant/types.py", "quant/formats/plain.py", "jit/maths.py"}
+    assert not any(name.startswith(("engine/", "models/")) for name in reached)

@@ -13,22 +13,20 @@ others arrive at run time. Every kernel has the native signature `int64 f(int64 
 """
 
 import ctypes
-import functools
 import hashlib
 import inspect
 import os
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_args
 
 import llvmlite
 import numpy as np
 from llvmlite import ir
 
-from forwardpass.jit import cache, compiler
+from forwardpass.jit import cache, compiler, sources
 from forwardpass.jit.control import leave
 from forwardpass.jit.isa import Isa, host_isa
 from forwardpass.jit.memory import Pointer
@@ -107,7 +105,7 @@ class Kernel:
     def _object(self, isa: Isa, options: dict[str, object]) -> bytes:
         modules = [__name__, self._function.__module__]
         modules += [type(option).__module__ for option in options.values()]
-        parts = (_sources(modules), llvmlite.__version__, compiler.describe_target(isa), isa)
+        parts = (sources.digests(modules), llvmlite.__version__, compiler.describe_target(isa), isa)
         identity = repr((self._function.__module__, parts, options)).encode()
         key = f"{self.name}-{hashlib.sha256(identity).hexdigest()[:32]}"
         code = cache.read(key)
@@ -136,15 +134,3 @@ class Kernel:
 def kernel(function: Callable[..., Value | None]) -> Kernel:
     """The function may return an integer value."""
     return Kernel(function)
-
-
-def _sources(modules: Sequence[str]) -> list[str]:
-    """A digest of each folder that a kernel's code may come from."""
-    files = (getattr(sys.modules.get(module), "__file__", None) for module in modules)
-    return sorted({_folder_digest(Path(file).parent) for file in files if file})
-
-
-@functools.cache
-def _folder_digest(folder: Path) -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest()
