@@ -1,4 +1,5 @@
 import random
+import threading
 from functools import cache
 
 import jsonschema
@@ -10,6 +11,7 @@ from text.test_replies import CALLS, TOOLS, rendered_reply
 
 from forwardpass.engine.grammar.compiler import GrammarCompiler
 from forwardpass.errors import RequestError
+from forwardpass.text.deep_stack import compile_safely
 
 DIALECTS = ["qwen3", "qwen3.5", "phi3", "llama3", "nemo", "ministral", "gemma4", "lfm2", "gpt-oss"]
 SHORT = {"type": "string", "maxLength": 4}
@@ -228,3 +230,14 @@ def test_odd_schemas_work_or_are_refused(name):
         except RequestError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+def test_no_room_for_the_compilers_stack(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    usual = threading.stack_size()
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(RequestError, match="no memory to compile regex"):
+        compile_safely("start: /a/", "regex", lambda: pytest.fail("it compiled"))
+    assert threading.stack_size() == usual

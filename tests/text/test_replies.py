@@ -23,7 +23,7 @@ from text.samples import (
 from forwardpass.text.pieces import CallDelta
 from forwardpass.text.reply import ReplyReader
 
-TEXT, ANY = {"type": "string"}, {}
+TEXT = {"type": "string"}
 TOOLS = [
     tool("ping"),
     tool("set", {"a": {"type": "object"}}),

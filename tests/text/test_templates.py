@@ -256,8 +256,9 @@ def test_override_by_file_and_no_template(tmp_path):
     (tmp_path / "t.jinja").write_text("{{ mood }}:{{ messages[0].content }}")
     by_file = ChatFormat(vocabulary(), str(tmp_path / "t.jinja"))
     assert by_file.prompt("Hi", variables={"mood": "glad"}).text == "glad:Hi"
-    with pytest.raises(RequestError, match="Jinja source or a file"):
-        ChatFormat(vocabulary(), "missing.jinja")
+    for missing in ("missing.jinja", "~no-such-user/t.jinja"):
+        with pytest.raises(RequestError, match="Jinja source or a file"):
+            ChatFormat(vocabulary(), missing)
     with pytest.raises(ModelError, match="--raw"):
         ChatFormat(vocabulary()).prompt("Hi")
 

@@ -362,6 +362,12 @@ def test_bad_input():
             vocabulary().encode(text)
 
 
+@pytest.mark.parametrize("model", ["~no-such-user/model", f"/{'x' * 300}/tokenizer.json", None])
+def test_a_bad_path(model):
+    with pytest.raises((ModelError, RequestError), match="hub id"):
+        Tokenizer.load(model)
+
+
 def damaged(value, rng):
     """`value`, with one part of it missing or replaced."""
     if isinstance(value, dict) and value and rng.random() < 0.85:

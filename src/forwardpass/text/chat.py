@@ -100,7 +100,7 @@ def _source(template: str | Path) -> str:
         return template
     try:
         return Path(template).expanduser().read_text("utf-8")
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RuntimeError):  # the last: ~ of an unknown user
         raise RequestError(
             f"chat_template must be Jinja source or a file of it, not {str(template)!r:.100}",
             "chat_template",

@@ -28,6 +28,9 @@ def compile_safely(grammar: str, field: str, compile: Callable[[], T]) -> T:
             usual = threading.stack_size(megabytes * 2**20)
             try:
                 result = pool.submit(compile)
+            except RuntimeError:  # the thread can't start, as under `ulimit -v`
+                message = f"there is no memory to compile {field} ({megabytes} MB); shorten it"
+                raise RequestError(message, field) from None
             finally:
                 threading.stack_size(usual)
         return result.result()

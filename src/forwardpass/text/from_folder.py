@@ -1,5 +1,6 @@
 """The vocabulary in a Hugging Face folder. It tokenizes as transformers does."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ _MOST_UNUSED_IDS = 1 << 16
 
 def tokenizer_file(folder: Path) -> Path | None:
     files = (folder / "tokenizer.json", folder / "tokenizer.model")
-    return next((file for file in files if file.is_file()), None)
+    return next((file for file in files if os.path.isfile(file)), None)
 
 
 def read_settings(file: Path) -> dict[str, Any]:

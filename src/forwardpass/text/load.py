@@ -10,6 +10,11 @@ from forwardpass.errors import ModelError
 from forwardpass.text.from_folder import folder_vocabulary, tokenizer_file
 from forwardpass.text.vocabulary import Vocabulary
 
+_SIGNS_OF_DAMAGE = (
+    *(LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError),
+    *(OSError, struct.error),
+)
+
 
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     if checkpoint.format == "gguf":
@@ -36,7 +41,7 @@ def _reading(path: Path) -> Iterator[None]:
     """A damaged file can hold a value of any type under any key, or lack the key."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, OSError, struct.error) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise ModelError(
             f"the tokenizer in {path} is damaged ({type(error).__name__}: {str(error)[:100]}); "
             "download it again"

@@ -1,6 +1,5 @@
 """The sampling values that a model's makers recommend."""
 
-import math
 from typing import Any
 
 from forwardpass.checkpoint.checkpoint import Checkpoint
@@ -28,5 +27,5 @@ def recommended_sampling(checkpoint: Checkpoint) -> dict[str, Any]:
         # Six digits undo GGUF's rounding to float32, so that both formats sample alike.
         name: max(int(value), 0) if name == "top_k" else float(f"{value:.6g}")
         for name in GGUF_KEYS
-        if isinstance(value := given.get(name), int | float) and math.isfinite(value)
+        if isinstance(value := given.get(name), int | float) and abs(value) < 1e30  # nor NaN
     }

@@ -1,11 +1,13 @@
 """The public face of a vocabulary."""
 
+import os
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
 from forwardpass.checkpoint.open import open_checkpoint
+from forwardpass.errors import RequestError
 from forwardpass.text.from_folder import tokenizer_file
 from forwardpass.text.load import load_tokenizer_file, load_vocabulary
 from forwardpass.text.vocabulary import Vocabulary
@@ -36,8 +38,10 @@ class Tokenizer:
 
 def open_vocabulary(model: str | PathLike[str]) -> Vocabulary:
     """Needs no weights."""
-    path = Path(model).expanduser()
-    if path.suffix in (".json", ".model") and path.is_file():
+    if not isinstance(model, str | PathLike):
+        raise RequestError(f"model must be a hub id or a path, not {model!r:.80}", "model")
+    path = Path(os.path.expanduser(model))
+    if path.suffix in (".json", ".model") and os.path.isfile(path):
         return load_tokenizer_file(path)
     if file := tokenizer_file(path):
         return load_tokenizer_file(file)
