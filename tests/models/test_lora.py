@@ -135,3 +135,5 @@ def test_mix_ups(tmp_path):
         passes.load(write_gguf_adapter(tmp_path / "adapter.gguf"))
     with pytest.raises(ForwardPassError, match="finite"):
         open_adapter(write_adapter(tmp_path), float("nan"))
+    with pytest.raises(ModelError, match="takes no :Q8_0"):
+        open_adapter(f"{write_adapter(tmp_path)}:Q8_0")

@@ -21,19 +21,8 @@ from forwardpass.errors import ModelError
 from forwardpass.quant.types import TYPES, row_bytes
 
 MAGIC = b"GGUF"
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+# The types of metadata values. Numbers have their code in `struct`.
+_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TYPE_NAMES = {stored.id: name for name, stored in TYPES.items()}
 _MAX_KEYS = 1 << 16

@@ -59,13 +59,21 @@ def open_adapter(source: str | os.PathLike[str], scale: float = 1.0) -> Adapter:
         raise RequestError(f"An adapter's scale must be a finite number, not {scale!r}", "lora")
     path = Path(os.path.expanduser(source))
     if not os.path.isfile(path):
-        return with_store(source, lambda store, _: _from_peft(store, _WEIGHTS, scale))
+        return with_store(source, lambda store, tag: _from_store(store, tag, scale))
     file = MappedFile(path)
     if file.head(4) == MAGIC:
         return _from_gguf(file, scale)
     if not is_safetensors(file):
         raise not_weights(file, "GGUF or safetensors")
     return _from_peft(Folder(path.parent), path.name, scale)
+
+
+def _from_store(store: Store, tag: str | None, scale: float) -> Adapter:
+    if tag:
+        raise ModelError(
+            f"the adapter {store.label} takes no :{tag}; drop that, or give a GGUF adapter's file"
+        )
+    return _from_peft(store, _WEIGHTS, scale)
 
 
 def _from_gguf(file: File, scale: float) -> Adapter:

@@ -44,11 +44,9 @@ def read_safetensors(file: File) -> dict[str, Tensor]:
 
 def _entry(file: File, name: str, fields: Any, data: int) -> Entry:
     match fields:
-        case {"dtype": str(dtype), "shape": [*sizes], "data_offsets": [start, stop]} if len(
-            sizes
-        ) <= MAX_DIMENSIONS and all(
-            type(n) is int and 0 <= n < 1 << 63 for n in (*sizes, start, stop)
-        ):
+        case {"dtype": str(dtype), "shape": [*sizes], "data_offsets": [start, stop]} if (
+            len(sizes) <= MAX_DIMENSIONS and all(map(_is_size, [*sizes, start, stop]))
+        ):  # fmt: skip
             shape = tuple(sizes) or (1,)
         case _:
             raise damaged(file.path, f"the header's entry for {name[:200]!r} is malformed")
@@ -60,3 +58,7 @@ def _entry(file: File, name: str, fields: Any, data: int) -> Entry:
     if stop - start != math.prod(shape[:-1]) * stored_row_bytes(dtype, shape[-1]):
         raise damaged(file.path, f"the shape and the byte count of {name!r} disagree")
     return Entry(name, shape, dtype, data + start, data + stop)
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
