@@ -74,3 +74,13 @@ def test_a_model_that_cannot_chat_recites_for_the_drafting_benchmark(tmp_path):
     figures = {f.name: f.median for f in drafting.measure({"model": folder, "threads": 1}, runs=1)}
     assert figures["fixed rewrite, plain"] > 0
     assert figures["fixed rewrite, drafts accepted"] > 50
+
+
+def test_a_draft_model_with_a_shorter_context_only_stops_guessing(tmp_path, caplog):
+    tiny.write(tmp_path, "gpt2", n_positions=16)
+    settings = {"context": 64, "threads": 1}
+    request = {"max_tokens": 30, "ignore_eos": True, "temperature": 0}
+    drafted = fp.LLM(tiny.path(), draft=tmp_path, **settings).generate("Hi", **request)
+    plain = fp.LLM(tiny.path(), draft=None, **settings).generate("Hi", **request)
+    assert drafted.token_ids == plain.token_ids
+    assert not caplog.records

@@ -8,14 +8,11 @@ class Stats:
     # At this moment. Each choice of a job that has read its prompt counts as one.
     waiting: int = 0
     running: int = 0
-    # Pages of all pools, and slots of recurrent state: used + cached + free = total.
+    # Pages of all pools, and slots of recurrent state: those neither used nor cached are free.
     used_pages: int = 0
     cached_pages: int = 0  # held by the prefix cache alone
-    free_pages: int = 0
     total_pages: int = 0
     used_bytes: int = 0
-    cached_bytes: int = 0
-    total_bytes: int = 0
 
     # Since the engine started.
     steps: int = 0

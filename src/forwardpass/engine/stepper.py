@@ -109,11 +109,8 @@ class Stepper:
             cached = max(0, pool.total - used - free)
             stats.used_pages += used
             stats.cached_pages += cached
-            stats.free_pages += free
             stats.total_pages += pool.total
             stats.used_bytes += used * pool.page_bytes
-            stats.cached_bytes += cached * pool.page_bytes
-            stats.total_bytes += pool.total * pool.page_bytes
         return stats
 
     def close(self) -> None:

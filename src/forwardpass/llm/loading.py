@@ -79,4 +79,7 @@ def load_draft(
                 f"{checkpoint.name} can't draft: its token {token} is {other!r}, not {ours!r}; "
                 "use a model with the same tokenizer"
             )
-    return load_model(checkpoint, context=context)
+    model = load_model(checkpoint)
+    if context is None:
+        return model
+    return load_model(checkpoint, context=min(context, model.config.max_context))
