@@ -32,7 +32,7 @@ def small():
 @pytest.fixture
 def loaded_once(small, monkeypatch):
     """Whichever model the code under test asks for, it gets this one."""
-    monkeypatch.setattr(fp, "LLM", lambda model: small, raising=False)
+    monkeypatch.setattr(fp, "LLM", lambda model, quant=None: small, raising=False)
     monkeypatch.setattr(small, "close", lambda: None)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from browser import chromium, new_page
-from server_cases import MUSING, saying
+from server_cases import MUSING, NO_THINKING, saying
 
 HOSTILE = (
     "<img src=x onerror=window.hit=1><script>window.hit=1</script>\n\n"
@@ -121,6 +121,34 @@ def test_text_never_becomes_markup(chat):
     assert chat.evaluate("window.hit") is None
     with pytest.raises(Exception, match="TrustedHTML"):
         chat.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_looking_inside_and_picking_another_token(chat):
+    chat.extra = saying("<b>é!")
+    send(chat, "<img src=x>")
+    last_answer(chat).get_by_text("Look inside").click()
+    tokens = chat.locator(".coloured [role=button]")
+    assert "".join(tokens.all_text_contents()).startswith("<b>…é!")
+    tokens.nth(2).click()
+    options = chat.locator(".alternatives button")
+    taken = chat.locator(".alternatives .taken").inner_text().split()
+    assert taken == [">", tokens.nth(2).get_attribute("title")]
+    assert chat.locator("#inside .panel").count() == 5
+    assert chat.locator("#inside :is(img, b), #log :is(img, b)").count() == 0
+
+    chat.locator("#inside nav .token").first.click()  # in the prompt there is nothing to pick
+    chat.get_by_text("Position 0:").wait_for()
+    assert options.count() == 0
+    tokens.nth(2).click()
+    chat.extra = NO_THINKING | {"max_tokens": 4, "ignore_eos": True}
+    picked = options.first.inner_text().split()
+    options.first.click()
+    last_answer(chat).get_by_text("6 tokens").wait_for()
+    assert chat.bodies[-1]["answer_start"][:2] == [ord("<"), ord("b")]
+    tokens.nth(2).click()
+    assert chat.locator(".alternatives .taken").inner_text().split() == picked
+    last_answer(chat).get_by_text("Show as text").click()
+    assert chat.locator(".content").inner_text().startswith("<b")
 
 
 def test_light_and_dark(chat):

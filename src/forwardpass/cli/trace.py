@@ -110,7 +110,7 @@ def trace(
         original = _retrace(recorded, {**settings, "model": against, "quant": None}, memory_limit)
         tables.show_drift(recorded, original)
     for path in filter(None, (html, save)):
-        terminal.aside(f"Wrote {path}")
+        terminal.aside(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
 
 
 def _write_page(path: Path, viewer: Viewer, positions: list[int]) -> None:

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 from forwardpass.errors import RequestError
 
 Positions = int | slice | Iterable[int]
 
 
-def whole_numbers(given: object, field: str) -> list[int]:
+def whole_numbers(given: Any, field: str) -> list[int]:
     """One number or several, as a list."""
     try:
         each = given if isinstance(given, Iterable) else [given]

@@ -38,7 +38,7 @@ class Trace(Mapping[str, Floats]):
     positions: list[int]
     _arrays: dict[str, Floats]
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __getitem__(self, tap: str) -> Floats:
         if tap not in self._arrays:

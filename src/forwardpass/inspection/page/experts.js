@@ -9,7 +9,7 @@ export function expertsPanel({ experts }, { layers }) {
   const grid = layerGrid(routed, experts, "expert", (number, expert) => {
     const weight = layers[number].expert_weights[layers[number].experts.indexOf(expert)];
     const title = `layer ${number}, expert ${expert}: ${weight === undefined ? "not run" : percent(weight)}`;
-    return shade(el("span", { className: "cell", title }), weight === undefined ? 0 : 0.25 + 0.75 * weight);
+    return shade(el("span", { className: "cell", title }), weight === undefined ? 0 : 0.3 + (0.7 * weight) / layers[number].expert_weights[0]);
   });
   return panel("experts", "Experts", [
     `A layer has ${experts} feed-forward networks, and its router runs only ` +
