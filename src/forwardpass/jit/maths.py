@@ -116,10 +116,6 @@ def to_half(x: Value) -> Value:
     return (select(size != size, 0x7E00, magnitude) | ((x.view(U32) >> 16) & 0x8000)).to(U16)
 
 
-def from_bfloat(bits: Value) -> Value:
-    return (bits.to(U32) << 16).view(F32)
-
-
 def to_bfloat(x: Value) -> Value:
     """F32 to the nearest bfloat16 bits (U16)."""
     bits = x.view(U32)

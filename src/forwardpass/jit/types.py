@@ -31,5 +31,5 @@ class Type:
 
 BOOL = Type("uint", 1)
 I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32 = (Type("uint", bits) for bits in (8, 16, 32))
 F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
