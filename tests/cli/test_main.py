@@ -49,12 +49,7 @@ def test_a_file_name_cannot_send_escapes_through_an_error():
 def endless_answer():
     flags = ["-m", tiny.path(), "-t1", "--ignore-eos", "--overflow=shift", "--max-tokens=10000000"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(
-        command_line("run", *flags, "Hi"),
-        # A shell starts background jobs with SIGINT ignored, and children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        **pipes,
-    )
+    return subprocess.Popen(command_line("run", *flags, "Hi"), **pipes)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")

@@ -46,7 +46,9 @@ class Order:
             self.checkpoint,
             (lambda _, logits: self.scores.append(logits.tobytes())) if self.scored else None,
             {"embeddings": nudge} if self.hooked else {},
-            lambda job: history.extend(self.prompt + each.tokens for each in job.generations),
+            on_done=lambda job: history.extend(
+                self.prompt + each.tokens for each in job.generations
+            ),
         )
 
 
