@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 from tiny_families import FAMILIES, shapes
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 __all__ = ["FAMILIES"]
 
@@ -108,7 +107,7 @@ def save(folder, settings, tensors, dtype="BF16"):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings))
     save_tensors(folder / "model.safetensors", tensors, dtype)
-    _tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
     text = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|im_end|>",
@@ -142,15 +141,30 @@ _ENCODERS = {
 
 @cache
 def _tokenizer():
-    """Token i is byte i, for i below 256."""
+    """Token i is byte i, for i below 256. Plain JSON suits every version of `tokenizers`."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     pieces = [chr(b if b in printable else 256 + others.index(b)) for b in range(256)]
     merges = [tuple(merge.split()) for merge in MERGES]
     pieces += ["".join(merge) for merge in merges]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
-    return tokenizer
+    byte_level = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {
+        "version": "1.0",
+        **dict.fromkeys(["truncation", "padding", "normalizer", "post_processor"]),
+        "added_tokens": [
+            {"id": i, "content": text, "special": text in SPECIAL, **flags}
+            for i, text in enumerate(SPECIAL + MARKERS, len(pieces))
+        ],
+        "pre_tokenizer": byte_level | {"add_prefix_space": False},
+        "decoder": byte_level | {"add_prefix_space": True},
+        "model": {
+            "type": "BPE",
+            **dict.fromkeys(
+                ["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"]
+            ),
+            **dict.fromkeys(["fuse_unk", "byte_fallback", "ignore_merges"], False),
+            "vocab": {piece: i for i, piece in enumerate(pieces)},
+            "merges": merges,
+        },
+    }
