@@ -8,7 +8,7 @@ from browser import chromium, new_page
 from commands import invoke
 
 import forwardpass as fp
-from forwardpass.backends.vocabulary import NumpyVocabulary
+from forwardpass.backends.logit_row import NumpyLogitRow
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.engine.sampling.funnel import funnel
 from forwardpass.engine.sampling.sampler import Sampler
@@ -79,7 +79,7 @@ def test_the_sliders_agree_with_the_sampler(export):
         }
         for slider, value in zip(page.get_by_role("slider").all(), settings.values(), strict=True):
             slider.fill(f"{value:g}")
-        sampler = Sampler(fp.Sampling(**settings), NumpyVocabulary(288), known_tokens=288)
+        sampler = Sampler(fp.Sampling(**settings), NumpyLogitRow(288), known_tokens=288)
         stages = funnel(sampler, logits).stages.values()
         rows = page.locator(".funnel tbody tr")
         best = [float(cell[:-1]) for cell in rows.first.locator(".meter").all_inner_texts()]

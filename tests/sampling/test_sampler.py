@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from forwardpass.backends.vocabulary import open_vocabulary
+from forwardpass.backends.logit_row import open_logit_row
 from forwardpass.engine.sampling.funnel import funnel
 from forwardpass.engine.sampling.logprobs import logprob_of
 from forwardpass.engine.sampling.sampler import Sampler, random_point
@@ -16,11 +16,9 @@ LOGITS = np.float32([2.0, 1.0, 0.1])
 @pytest.fixture(params=["cpu", "reference"])
 def make(request):
     def make(size=3, known=None, prompt=(), choice=0, **settings):
-        vocabulary = open_vocabulary(request.param, size)
+        row = open_logit_row(request.param, size)
         sampling = Sampling(**settings)
-        return Sampler(
-            sampling, vocabulary, known_tokens=known or size, prompt=prompt, choice=choice
-        )
+        return Sampler(sampling, row, known_tokens=known or size, prompt=prompt, choice=choice)
 
     return make
 
@@ -158,7 +156,7 @@ def test_logprobs(make, spread):
     logits = np.random.default_rng(2).normal(0, spread, 1000).astype(np.float32)
     logits[990] = logits.max() + 1  # in the distribution, but no token
     expected = np.float64(logits) - np.logaddexp.reduce(np.float64(logits))
-    found = logprob_of(5, logits, 20, make(1000).vocabulary, known_tokens=900)
+    found = logprob_of(5, logits, 20, make(1000).row, known_tokens=900)
     assert found.logprob == pytest.approx(expected[5], abs=1e-5)
     best = np.argsort(-logits[:900])[:20]
     assert [other.token_id for other in found.top] == list(best)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from forwardpass.arrays import Floats
-from forwardpass.backends.vocabulary import open_vocabulary
+from forwardpass.backends.logit_row import open_logit_row
 from forwardpass.bench.figures import Figure
 from forwardpass.engine.sampling.sampler import Sampler
 from forwardpass.engine.sampling.settings import Sampling
@@ -51,11 +51,11 @@ def _picking(backend: str, runs: int) -> Iterator[Figure]:
         "peaked": -1.5 * np.log(ranks),  # as a model's: top-p keeps about 60 tokens
         "flat": random.normal(size=ranks.shape),  # top-p keeps about 90,000
     }
-    vocabulary = open_vocabulary(backend, VOCABULARY)
+    room = open_logit_row(backend, VOCABULARY)
     for shape, logits in shapes.items():
         rows = logits.astype(np.float32)
         for name, sampling in _SETTINGS.items():
-            sampler = Sampler(sampling, vocabulary, known_tokens=VOCABULARY)
+            sampler = Sampler(sampling, room, known_tokens=VOCABULARY)
             samples = [_milliseconds_a_pick(sampler, rows) for _ in range(runs)]
             yield Figure(f"{name}, {shape} logits", "ms/token", samples)
 

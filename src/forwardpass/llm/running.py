@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from forwardpass.arrays import Floats
-from forwardpass.backends.vocabulary import Vocabulary
+from forwardpass.backends.logit_row import LogitRow
 from forwardpass.engine.job import Job
 from forwardpass.engine.sampling.logprobs import TokenLogprob, logprob_of
 from forwardpass.engine.sampling.sampler import Sampler
@@ -20,7 +20,7 @@ class Running:
     def __init__(
         self,
         prepared: Prepared,
-        vocabulary: Vocabulary,
+        row: LogitRow,
         known_tokens: int,
         end_tokens: frozenset[int],
         on_delta: Callable[[Delta], None] | None = None,
@@ -28,7 +28,7 @@ class Running:
     ) -> None:
         request, sampling, prompt = prepared.request, prepared.sampling, prepared.token_ids
         self._on_done = on_done
-        self._score = partial(logprob_of, vocabulary=vocabulary, known_tokens=known_tokens)
+        self._score = partial(logprob_of, row=row, known_tokens=known_tokens)
         self._prompt_logprobs: list[TokenLogprob | None] = [None]
         self.job = job = Job(
             prompt,
@@ -48,9 +48,7 @@ class Running:
             Transcript(index, prepared, job, prompt_logprobs, on_delta)
             for index in range(request.n)
         ]
-        new_sampler = partial(
-            Sampler, sampling, vocabulary, known_tokens=known_tokens, prompt=prompt
-        )
+        new_sampler = partial(Sampler, sampling, row, known_tokens=known_tokens, prompt=prompt)
         job.generations = [
             Choice(prepared, new_sampler(choice=index), transcript, end_tokens, self._score)
             for index, transcript in enumerate(self._transcripts)
@@ -61,8 +59,8 @@ class Running:
 
     def _score_prompt(self, start: int, logits: Floats, top: int) -> None:
         following = self.job.prompt[start + 1 : start + 1 + len(logits)]
-        for token, row in zip(following, logits, strict=False):
-            self._prompt_logprobs.append(self._score(token, row, top))
+        for token, scores in zip(following, logits, strict=False):
+            self._prompt_logprobs.append(self._score(token, scores, top))
 
     def _end(self, job: Job) -> None:
         if job.error is None and not job.cancelled:

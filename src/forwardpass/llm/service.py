@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from forwardpass.arrays import Floats
-from forwardpass.backends.vocabulary import open_vocabulary
+from forwardpass.backends.logit_row import open_logit_row
 from forwardpass.engine.engine import Engine
 from forwardpass.engine.job import Job
 from forwardpass.engine.sampling.settings import (
@@ -68,7 +68,7 @@ class Service:
         self.readout = Readout(model, engine.model)
         self._chat_format = chat_format
         # One row serves all requests, since the engine runs one step at a time.
-        self._row = open_vocabulary(backend, engine.model.vocab_size)
+        self._row = open_logit_row(backend, engine.model.vocab_size)
 
     def render(self, request: Request, answer_grammar: str | None = None) -> Prompt:
         assert request.messages is not None

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from forwardpass.arrays import Floats
+from forwardpass.backends.logit_row import open_logit_row
 from forwardpass.backends.step import PAGE_SIZE
-from forwardpass.backends.vocabulary import open_vocabulary
 from forwardpass.engine.sampling.sampler import Sampler
 from forwardpass.engine.sampling.settings import Sampling
 from forwardpass.inspection.drift import log_softmax
@@ -33,7 +33,7 @@ def viewed_taps(service: Service, attention: bool = True) -> list[str]:
 class Viewer:
     def __init__(self, service: Service, trace: Trace, sampling: Sampling) -> None:
         self._service, self._trace, self._sampling = service, trace, sampling
-        self._row = open_vocabulary(service.backend, service.engine.model.vocab_size)
+        self._row = open_logit_row(service.backend, service.engine.model.vocab_size)
 
     def overview(self) -> Json:
         """What all the positions share."""

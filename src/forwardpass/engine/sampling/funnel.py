@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from forwardpass.arrays import Floats
-from forwardpass.backends.vocabulary import LOWEST_FLOOR
+from forwardpass.backends.logit_row import LOWEST_FLOOR
 from forwardpass.engine.sampling.sampler import Sampler, best_of
 
 
@@ -19,20 +19,20 @@ class Funnel:
 
 def funnel(sampler: Sampler, logits: Floats) -> Funnel:
     """What `sampler` would do next with these logits. It does not move on."""
-    token, vocabulary = sampler.pick(logits), sampler.vocabulary
+    token, row = sampler.pick(logits), sampler.row
 
     def kept(floor: float) -> Floats:
-        weights = np.where(vocabulary.weights >= floor, vocabulary.weights, 0)
+        weights = np.where(row.weights >= floor, row.weights, 0)
         return np.asarray(weights / weights.sum(dtype=np.float64), np.float32)
 
     def softmax(temperature: float) -> Floats:
-        vocabulary.weigh(best_of(vocabulary), temperature)
+        row.weigh(best_of(row), temperature)
         return kept(LOWEST_FLOOR)
 
     sampler.load(logits)
     stages = {"logits": softmax(1.0)}
     for name, adjust in sampler.adjustments.items():
-        adjust(vocabulary.logits)
+        adjust(row.logits)
         stages[name] = softmax(1.0)
     if sampler.is_greedy:
         stages["temperature"] = (np.arange(len(logits)) == token).astype(np.float32)

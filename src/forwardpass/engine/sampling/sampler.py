@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from forwardpass.arrays import Bytes, Floats
-from forwardpass.backends.vocabulary import ALL_BANNED, BROKEN, LOWEST_FLOOR, Vocabulary
+from forwardpass.backends.logit_row import ALL_BANNED, BROKEN, LOWEST_FLOOR, LogitRow
 from forwardpass.engine.sampling import adjustments
 from forwardpass.engine.sampling.settings import Sampling
 from forwardpass.errors import EngineError, RequestError
@@ -25,8 +25,8 @@ def random_point(seed: int, choice: int, position: int) -> float:
     return int.from_bytes(digest) // 2**11 / 2**53
 
 
-def best_of(vocabulary: Vocabulary) -> int:
-    best = vocabulary.best()
+def best_of(row: LogitRow) -> int:
+    best = row.best()
     if best == ALL_BANNED:
         raise RequestError("logit_bias or a grammar bans every token that is left", "logit_bias")
     if best == BROKEN:
@@ -40,13 +40,13 @@ class Sampler:
     def __init__(
         self,
         sampling: Sampling,
-        vocabulary: Vocabulary,
+        row: LogitRow,
         *,
         known_tokens: int,  # the model's rows beyond the tokenizer's size are padding
         prompt: Sequence[int] = (),
         choice: int = 0,
     ) -> None:
-        self.vocabulary = vocabulary
+        self.row = row
         self._known_tokens = known_tokens
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._choice = choice
@@ -59,20 +59,20 @@ class Sampler:
 
     def pick(self, logits: Floats, allowed: Bytes | None = None) -> int:
         """`allowed` has a bit for each token. Nothing changes until `record` is called."""
-        vocabulary = self.vocabulary
+        row = self.row
         self.load(logits)
         if allowed is not None:
-            vocabulary.mask(allowed)
+            row.mask(allowed)
         for adjust in self.adjustments.values():
-            adjust(vocabulary.logits)
-        best = best_of(vocabulary)
+            adjust(row.logits)
+        best = best_of(row)
         if self.is_greedy:
             return best
-        vocabulary.weigh(best, self.temperature)
+        row.weigh(best, self.temperature)
         floor = LOWEST_FLOOR
         for cut in self.cuts.values():
             floor = cut(floor)
-        return vocabulary.draw(floor, self.point())
+        return row.draw(floor, self.point())
 
     def record(self, token: int) -> None:
         """Adds a token to the output, whether it was picked or forced."""
@@ -81,9 +81,9 @@ class Sampler:
             tally.add(token)
 
     def load(self, logits: Floats) -> None:
-        self.vocabulary.logits[:] = logits
+        self.row.logits[:] = logits
         if self._known_tokens < len(logits):
-            self.vocabulary.logits[self._known_tokens :] = -math.inf
+            self.row.logits[self._known_tokens :] = -math.inf
 
     def point(self) -> float:
         return random_point(self._seed, self._choice, self._position)
@@ -109,9 +109,9 @@ class Sampler:
         """The stages that raise the floor, by name and in order."""
         stages: dict[str, Callable[[float], float]] = {}
         if sampling.top_k:
-            stages["top_k"] = partial(self.vocabulary.floor_for_count, count=sampling.top_k)
+            stages["top_k"] = partial(self.row.floor_for_count, count=sampling.top_k)
         if sampling.top_p is not None and sampling.top_p < 1:
-            stages["top_p"] = partial(self.vocabulary.floor_for_share, share=sampling.top_p)
+            stages["top_p"] = partial(self.row.floor_for_share, share=sampling.top_p)
         if sampling.min_p:
             stages["min_p"] = partial(max, sampling.min_p)  # the best token's weight is 1
         return stages

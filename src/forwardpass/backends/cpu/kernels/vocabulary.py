@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from forwardpass.backends.vocabulary import ALL_BANNED, BROKEN
+from forwardpass.backends.logit_row import ALL_BANNED, BROKEN
 from forwardpass.jit.control import Variable, leave, loop, loop_while, when
 from forwardpass.jit.kernel import F32Pointer, Float, I32Pointer, Int, kernel
 from forwardpass.jit.maths import exp, fold, max_lanes, maximum, minimum, sum_lanes

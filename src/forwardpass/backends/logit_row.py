@@ -17,7 +17,7 @@ BROKEN = -1  # a logit is NaN or +inf
 ALL_BANNED = -2  # every logit is -inf
 
 
-class Vocabulary(Protocol):
+class LogitRow(Protocol):
     """Room for one row of logits. One thread at a time may use it."""
 
     logits: Floats  # [size], to be filled and adjusted by the caller
@@ -42,7 +42,7 @@ class Vocabulary(Protocol):
         """Lays the kept weights end to end over [0, 1), by id, and finds the token at `point`."""
 
 
-class NumpyVocabulary:
+class NumpyLogitRow:
     def __init__(self, size: int) -> None:
         self.logits = np.zeros(size, np.float32)
         self.weights = np.zeros(size, np.float32)
@@ -79,9 +79,9 @@ class NumpyVocabulary:
         return np.sort(self.weights[self.weights >= floor])[::-1]
 
 
-def open_vocabulary(backend: str, size: int) -> Vocabulary:
+def open_logit_row(backend: str, size: int) -> LogitRow:
     if backend == "reference":
-        return NumpyVocabulary(size)
-    from forwardpass.backends.cpu.vocabulary import CpuVocabulary
+        return NumpyLogitRow(size)
+    from forwardpass.backends.cpu.logit_row import CpuLogitRow
 
-    return CpuVocabulary(size)
+    return CpuLogitRow(size)

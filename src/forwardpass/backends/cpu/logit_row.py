@@ -1,4 +1,4 @@
-"""The `Vocabulary` of the CPU back end: padded buffers, and calls to the kernels over them."""
+"""The `LogitRow` of the CPU back end: padded buffers, and calls to the kernels over them."""
 
 import struct
 
@@ -10,7 +10,7 @@ from forwardpass.backends.cpu.kernels import vocabulary as kernels
 _LINE = 64  # bytes in a cache line
 
 
-class CpuVocabulary:
+class CpuLogitRow:
     def __init__(self, size: int) -> None:
         self._size = padded = -(-size // kernels.BLOCK) * kernels.BLOCK
         self._buffers = logits, weights, spare = _aligned(3, padded)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from forwardpass.backends.cpu.vocabulary import CpuVocabulary
-from forwardpass.backends.vocabulary import BROKEN, LOWEST_FLOOR, NumpyVocabulary
+from forwardpass.backends.cpu.logit_row import CpuLogitRow
+from forwardpass.backends.logit_row import BROKEN, LOWEST_FLOOR, NumpyLogitRow
 from forwardpass.jit.isa import supported_isas
 
 SHAPES = {
@@ -25,7 +25,7 @@ def isa(request, monkeypatch):
 @pytest.mark.parametrize("size", [1, 3, 255, 256, 257, 9001, 150_000])
 def test_kernels_equal_numpy(isa, shape, size):
     random = np.random.default_rng(size)
-    ours, twin = CpuVocabulary(size), NumpyVocabulary(size)
+    ours, twin = CpuLogitRow(size), NumpyLogitRow(size)
     ours.logits[:] = twin.logits[:] = SHAPES[shape](random, size)
     allowed = np.packbits(np.append(True, random.random(size - 1) < 0.8), bitorder="little")
     ours.mask(allowed), twin.mask(allowed)
@@ -49,10 +49,10 @@ def test_kernels_equal_numpy(isa, shape, size):
             assert twin.draw(floor, point - 1e-6) <= token <= twin.draw(floor, point + 1e-6)
 
 
-@pytest.mark.parametrize("vocabulary", [CpuVocabulary, NumpyVocabulary])
+@pytest.mark.parametrize("kind", [CpuLogitRow, NumpyLogitRow])
 @pytest.mark.parametrize("place", [0, 300, 999])
-def test_one_nan_is_found(vocabulary, place):
-    row = vocabulary(1000)
+def test_one_nan_is_found(kind, place):
+    row = kind(1000)
     row.logits[:] = np.arange(1000)
     row.logits[place] = np.nan
     assert row.best() == BROKEN
