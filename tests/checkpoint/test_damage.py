@@ -1,6 +1,7 @@
 """Kernels check no bounds, so a file that opens must be safe to read, and any other refused."""
 
 import json
+import os
 import random
 import struct
 
@@ -72,7 +73,9 @@ def safetensors_with(**fields):
         (b"GGUF" + struct.pack(">I", 3), "big-endian"),
         (b"GGUF" + struct.pack("<I", 9), "version 9"),
         (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), "claims .* tensors"),
-        (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**50), "impossible length"),
+        (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**50), "bytes in a name"),
+        (b"GGUF" + struct.pack("<IQQQIQ", 3, 0, 1, 0, 8, 2**50), "impossible length"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 0, 50_000), "claims 50,000 metadata keys"),
         (b"GGUF" + struct.pack("<IQQQIIQ", 3, 0, 1, 0, 9, 8, 2**31), "items in an array"),
         (b"GGUF" + struct.pack("<IQQQIQIQ", 3, 1, 0, 0, 1, 33, 2, 0), r"Q4_0 .* shape \(33,\)"),
         (b"GGUF" + struct.pack("<IQQQIQIQ", 3, 1, 0, 0, 1, 32, 139, 0), "unknown type number 139"),
@@ -83,6 +86,7 @@ def safetensors_with(**fields):
         (safetensors_with(data_offsets=[8, 24]), "overlaps"),
         (safetensors_with(data_offsets=[32, 48]), "truncated"),
         (safetensors_with(dtype="F8_E4M3"), "F8_E4M3"),
+        (struct.pack("<Q", 305) + b'{"' + b"n" * 298 + b'":{}}', "a name of 298 characters"),
         (struct.pack("<Q", 100_005) + b'{"a":' + b"[" * 100_000, "JSON is invalid"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -100,3 +104,19 @@ def test_damaged_json_is_named(tmp_path, name, content):
     (write_folder(tmp_path, sharded=True) / name).write_bytes(content)
     with pytest.raises(ModelError, match=f"{name} is damaged"):
         open_checkpoint(tmp_path)
+
+
+def test_what_would_take_gigabytes_to_parse_is_refused_unparsed(tmp_path):
+    config = write_folder(tmp_path) / "config.json"
+    config.write_text('{"a": [' + "[]," * 400_000 + "[]]}")
+    with pytest.raises(ModelError, match=r"JSON has over .* values"):
+        open_checkpoint(tmp_path)
+    os.truncate(config, 20_000_000)
+    with pytest.raises(ModelError, match="has 20,000,000 bytes"):
+        open_checkpoint(tmp_path)
+    (gguf := tmp_path / "m.gguf").write_bytes(
+        b"GGUF" + struct.pack("<IQQQIQ", 3, 0, 1, 0, 8, 2**25)
+    )
+    os.truncate(gguf, 2**25 + 4096)
+    with pytest.raises(ModelError, match="impossible length"):
+        open_checkpoint(gguf)

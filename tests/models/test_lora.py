@@ -6,11 +6,13 @@ import tiny
 from edited import in_gguf
 from model_cases import ADAPTERS, IDS, KEPT, adapter_weights, expected, write_adapter
 
+from forwardpass import LLM
 from forwardpass.checkpoint.lora import open_adapter
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.convert.export import export
 from forwardpass.convert.mix import find_mix
-from forwardpass.errors import ForwardPassError, ModelError
+from forwardpass.engine.budget import WORKING_BYTES
+from forwardpass.errors import EngineError, ForwardPassError, ModelError
 
 each_case = pytest.mark.parametrize("case", ADAPTERS)
 each_base = pytest.mark.parametrize("base", [tiny.path, in_gguf])
@@ -119,6 +121,7 @@ def test_an_adapter_for_another_base_is_refused_with_the_shapes(tmp_path):
         ({"lora_alpha": "many"}, "many"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
         ({"alpha_pattern": {"(.*)*x": 1}}, "too long"),
+        ({"alpha_pattern": {f".*.*.*.*x{i}": 1 for i in range(9999)}}, "takes too long"),
         ({"tensors": {f"{Q_PROJ}.lora_A.weight": np.ones((4, 64))}}, "one of the two factors"),
         ({"tensors": {f"{Q_PROJ}.bias": np.ones(64)}}, "q_proj.bias"),
     ],
@@ -126,6 +129,17 @@ def test_an_adapter_for_another_base_is_refused_with_the_shapes(tmp_path):
 def test_other_kinds_of_adapter_are_refused_by_name(changes, named, tmp_path):
     with pytest.raises(ModelError, match=named):
         open_adapter(write_adapter(tmp_path, **changes))
+
+
+def test_adapters_count_in_the_memory_budget(tmp_path, monkeypatch):
+    rank = 1 << 13  # two float32 factors of 2 MiB each
+    factors = {"lora_A": np.zeros((rank, 64)), "lora_B": np.zeros((64, rank))}
+    write_adapter(tmp_path, tensors={f"{Q_PROJ}.{k}.weight": v for k, v in factors.items()})
+    room = WORKING_BYTES + (3 << 20)
+    monkeypatch.setattr("forwardpass.engine.start.available_memory", lambda: room)
+    LLM(tiny.path("llama"), context=64, backend="reference").close()
+    with pytest.raises(EngineError, match="needs 4 MiB for weights"):
+        LLM(tiny.path("llama"), context=64, backend="reference", lora=tmp_path)
 
 
 def test_mix_ups(tmp_path):

@@ -60,6 +60,7 @@ def refusal(checkpoint):
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention all"),
         ("gemma4", {"per_layer_config": {"0": {"sliding_window": 4}}}, "per_layer_config head_dim"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("qwen3-moe", {"mlp_only_layers": [9] * 2000}, "mlp_only_layers at most 1024"),
         ("gpt2", {"activation_function": "relu"}, "relu gelu_new"),
     ],
 )

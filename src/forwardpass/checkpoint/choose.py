@@ -1,7 +1,7 @@
 """Picks a model's files out of the names in a folder or a hub repository."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from forwardpass.errors import ModelError
 
@@ -20,11 +20,19 @@ _NOT_A_MODEL = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\.)|\.imatrix\.gguf$", re.
 
 def parts_of(name: str) -> list[str]:
     """Every part of the split GGUF that the file `name` belongs to, or else just `name`."""
+    return list(_parts(name))
+
+
+def _first_part(name: str) -> str:
+    return next(_parts(name))
+
+
+def _parts(name: str) -> Iterator[str]:
     match = _PART.fullmatch(name)
     if not match or not 1 <= int(match[2]) <= int(match[3]):
-        return [name]
+        return iter([name])
     stem, _, count, suffix = match.groups()
-    return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
+    return (f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1))
 
 
 def type_in(name: str) -> str:
@@ -36,7 +44,7 @@ def type_in(name: str) -> str:
 def gguf_models(names: Iterable[str]) -> list[str]:
     """The first file of each GGUF model. Vision towers and importance matrices are left out."""
     files = (name for name in names if name.lower().endswith(".gguf"))
-    return sorted({parts_of(name)[0] for name in files if not _NOT_A_MODEL.search(name)})
+    return sorted({_first_part(name) for name in files if not _NOT_A_MODEL.search(name)})
 
 
 def choose_gguf(source: str, models: list[str], tag: str | None) -> str:
@@ -47,7 +55,7 @@ def choose_gguf(source: str, models: list[str], tag: str | None) -> str:
     if tag is None:
         best = next((by_type[kind] for kind in PREFERRED if kind in by_type), models)
     else:
-        named = [name for name in models if tag in (name, *parts_of(name), name.split("/")[-1])]
+        named = [name for name in models if _first_part(tag) in (name, name.split("/")[-1])]
         best = named or by_type.get(tag.upper().removeprefix("UD-"), [])
     if len(best) == 1:
         return best[0]

@@ -15,9 +15,12 @@ from forwardpass.arrays import Bytes
 from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.errors import ModelError
 
-MAX_HEADER_BYTES = 128 << 20  # real headers stay under 20 MB
-MAX_TENSORS = 1 << 17  # in one file
+# Parsed, a header takes many times its size. So there are limits, each well above any real file.
+MAX_JSON_BYTES = 16 << 20  # a config, an index, or the header of safetensors
+MAX_NAME_LENGTH = 256  # of a tensor
 MAX_DIMENSIONS = 6
+_MAX_TOKENIZER_BYTES = 64 << 20  # the largest have about 35 MB and 2 million values
+_BYTES_PER_VALUE = 24  # of a limit, for each value that JSON may hold
 
 
 class File(Protocol):
@@ -114,7 +117,10 @@ def not_weights(file: File, expected: str) -> ModelError:
     return ModelError(f"{file.path} is {cause}")
 
 
-def parse_json(text: bytes, path: Path) -> dict[str, Any]:
+def parse_json(text: bytes, path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    most = limit // _BYTES_PER_VALUE
+    if len(text) > most and sum(map(text.count, b",[{")) > most:  # one comes before each value
+        raise damaged(path, f"its JSON has over {most:,} values")
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -124,6 +130,9 @@ def parse_json(text: bytes, path: Path) -> dict[str, Any]:
     return value
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a model's JSON file."""
-    return parse_json(MappedFile(path).head(MAX_HEADER_BYTES), path)
+def read_json(path: Path, limit: int = _MAX_TOKENIZER_BYTES) -> dict[str, Any]:
+    """The object in a model's JSON file of at most `limit` bytes."""
+    file = MappedFile(path)
+    if file.size > limit:
+        raise damaged(path, f"it has {file.size:,} bytes, and such a file has at most {limit:,}")
+    return parse_json(file.head(limit), path, limit)

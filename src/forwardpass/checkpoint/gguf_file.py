@@ -8,8 +8,7 @@ import numpy as np
 
 from forwardpass.checkpoint.file import (
     MAX_DIMENSIONS,
-    MAX_HEADER_BYTES,
-    MAX_TENSORS,
+    MAX_NAME_LENGTH,
     Entry,
     File,
     damaged,
@@ -25,8 +24,10 @@ MAGIC = b"GGUF"
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TYPE_NAMES = {stored.id: name for name, stored in TYPES.items()}
-_MAX_KEYS = 1 << 16
-_MAX_ARRAY_ITEMS = 2_500_000  # in all arrays together; Gemma's vocabulary takes 1.3 million
+_MAX_HEADER_BYTES = 32 << 20  # real headers stay under 20 MB
+_MAX_TENSORS = 1 << 14
+_MAX_KEYS = 1 << 11
+_MAX_ARRAY_ITEMS = 2_000_000  # in all arrays together; Gemma's vocabulary takes 1.3 million
 
 
 def read_gguf(file: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -38,12 +39,12 @@ def read_gguf(file: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if version not in (2, 3):
         kind = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
         raise ModelError(f"{file.path} is {kind}; only little-endian versions 2 and 3 are read")
-    tensor_count = header.count("Q", MAX_TENSORS, "tensors")
+    tensor_count = header.count("Q", _MAX_TENSORS, "tensors")
     metadata: dict[str, Any] = {}
     for _ in range(header.count("Q", _MAX_KEYS, "metadata keys")):
-        key = header.string()
+        key = header.name()
         if key in metadata:
-            raise damaged(file.path, f"it has the key {key[:80]!r} twice")
+            raise damaged(file.path, f"it has the key {key!r} twice")
         metadata[key] = header.value()
     entries = [header.entry() for _ in range(tensor_count)]
 
@@ -69,8 +70,8 @@ class _Header:
 
     def take(self, count: int) -> bytes:
         start, stop = self.position, self.position + count
-        if len(self.data) < stop <= min(self.file.size, MAX_HEADER_BYTES):
-            self.data = self.file.head(stop + max(stop, 2 << 20))
+        if len(self.data) < stop <= min(self.file.size, _MAX_HEADER_BYTES):
+            self.data = self.file.head(min(stop + max(stop, 2 << 20), _MAX_HEADER_BYTES))
         if stop > len(self.data):
             raise damaged(self.file.path, "its header is truncated or has an impossible length")
         self.position = stop
@@ -84,6 +85,11 @@ class _Header:
         if count > limit:
             raise damaged(self.file.path, f"its header claims {count:,} {what}")
         return count
+
+    def name(self) -> str:
+        """Of a key or a tensor."""
+        length = self.count("Q", MAX_NAME_LENGTH, "bytes in a name")
+        return self.take(length).decode(errors="replace")
 
     def string(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
@@ -128,7 +134,7 @@ class _Header:
 
     def entry(self) -> Entry:
         """The next tensor, with offsets from the start of the data."""
-        name = self.take(self.count("Q", 1024, "bytes in a name")).decode(errors="replace")
+        name = self.name()
         rank = self.count("I", MAX_DIMENSIONS, f"dimensions for tensor {name!r}")
         shape = tuple(reversed([self.number("Q") for _ in range(rank)])) or (1,)
         type_id, start = self.number("I"), self.number("Q")

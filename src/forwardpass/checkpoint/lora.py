@@ -3,12 +3,21 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from forwardpass.checkpoint.file import File, MappedFile, damaged, not_weights, read_json
+from forwardpass.checkpoint.file import (
+    MAX_JSON_BYTES,
+    MAX_NAME_LENGTH,
+    File,
+    MappedFile,
+    damaged,
+    not_weights,
+    read_json,
+)
 from forwardpass.checkpoint.gguf_file import MAGIC, read_gguf
 from forwardpass.checkpoint.open import with_store
 from forwardpass.checkpoint.safetensors_file import is_safetensors, read_safetensors
@@ -85,7 +94,7 @@ def _from_gguf(file: File, scale: float) -> Adapter:
         raise ModelError(f"{label} is an activated LoRA, which is not supported; merge it instead")
     alpha = metadata.get("adapter.lora.alpha", 0)
     if not _is_number(alpha):
-        raise damaged(file.path, f"its alpha is {alpha!r}")
+        raise damaged(file.path, f"its alpha is {alpha!r:.40}")
     updates = {}
     for name in tensors:
         base, _, factor = name.rpartition(".")
@@ -104,7 +113,7 @@ def _from_peft(store: Store, weights: str, scale: float) -> Adapter:
             "give such a folder, or a GGUF adapter's file"
         )
     store.fetch([_CONFIG])
-    config = read_json(store.folder / _CONFIG)
+    config = read_json(store.folder / _CONFIG, MAX_JSON_BYTES)
     _refuse_variants(label, config)
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in read_safetensors(store.open([weights])[0]).items():
@@ -112,7 +121,7 @@ def _from_peft(store: Store, weights: str, scale: float) -> Adapter:
         if not match or len(tensor.shape) != 2 or tensor.type in PLAIN_TYPES:
             raise _not_a_matrix(label, name)
         modules.setdefault(match["module"], {})[match["factor"] or "weight"] = tensor
-    updates = {}
+    alphas, updates = _alphas(label, config, modules), {}
     for module, parts in modules.items():
         down = up = None
         if table := parts.get("lora_embedding_A"):
@@ -120,7 +129,8 @@ def _from_peft(store: Store, weights: str, scale: float) -> Adapter:
         if parts.keys() != {"weight"}:
             up = parts.get("lora_B") or parts.get("lora_embedding_B")
             down, up = _pair(label, module, parts.get("lora_A"), up)
-            up = _scaled(up, scale * _peft_scale(label, config, module, rank=up.shape[1]))
+            divisor = math.sqrt(up.shape[1]) if config.get("use_rslora") else up.shape[1]
+            up = _scaled(up, scale * (alphas[module] / divisor))
         updates[f"{module}.weight"] = Update(down, up, parts.get("weight"))
     return Adapter(label, "safetensors", None, updates)
 
@@ -139,20 +149,31 @@ def _refuse_variants(label: str, config: Mapping[str, Any]) -> None:
         )
 
 
-def _peft_scale(label: str, config: Mapping[str, Any], module: str, rank: int) -> float:
-    alpha = config.get("lora_alpha", 8)
+def _alphas(label: str, config: Mapping[str, Any], modules: Collection[str]) -> dict[str, float]:
+    """Each module's alpha: that of the first pattern that ends its name, or else the common one."""
+    alphas: dict[str, Any] = {}
+    deadline = time.thread_time() + 0.5 + len(modules) / 200  # each may have a pattern of its own
     try:
-        for pattern, value in dict(config.get("alpha_pattern") or {}).items():
-            if len(re.findall(r"[*+?{|]", pattern)) > 4 or re.search(r"\)[*+{]", pattern):
-                raise ValueError(f"{pattern[:80]!r} could take too long to match")
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                alpha = value
-                break
-    except (re.error, TypeError, ValueError, OverflowError) as error:
+        for pattern, alpha in dict(config.get("alpha_pattern") or {}).items():
+            matches = _alpha_pattern(pattern).fullmatch
+            for module in modules:
+                if module not in alphas and matches(module):
+                    alphas[module] = alpha
+                if time.thread_time() > deadline:
+                    raise ValueError("it takes too long to match")
+    except (re.error, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ModelError(f"{label} has an invalid alpha_pattern ({error}); mend it") from error
-    if not _is_number(alpha):
-        raise ModelError(f"{label} has the alpha {alpha!r} for {module!r}; it must be a number")
-    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    for module in modules:
+        if not _is_number(alpha := alphas.setdefault(module, config.get("lora_alpha", 8))):
+            raise ModelError(f"{label} has the alpha {alpha!r:.40} for {module!r}; give a number")
+    return alphas
+
+
+def _alpha_pattern(pattern: str) -> re.Pattern[str]:
+    branches = len(re.findall(r"[*+?{|]", pattern))
+    if len(pattern) > 2 * MAX_NAME_LENGTH or branches > 4 or re.search(r"\)[*+{]", pattern):
+        raise ValueError(f"{pattern[:80]!r} could take too long to match")
+    return re.compile(rf"(.*\.)?({pattern})")
 
 
 def _pair(label: str, name: str, down: Tensor | None, up: Tensor | None) -> tuple[Tensor, Tensor]:

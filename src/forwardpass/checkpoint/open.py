@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 
 from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.choose import choose_gguf, gguf_models, parts_of, type_in
-from forwardpass.checkpoint.file import File, MappedFile, damaged, not_weights, read_json
+from forwardpass.checkpoint.file import (
+    MAX_JSON_BYTES,
+    File,
+    MappedFile,
+    damaged,
+    not_weights,
+    read_json,
+)
 from forwardpass.checkpoint.gguf_file import MAGIC, read_gguf
 from forwardpass.checkpoint.hub import from_hub
 from forwardpass.checkpoint.safetensors_file import is_safetensors, read_safetensors
@@ -112,7 +119,7 @@ def _open_gguf(name: str, files: Sequence[File]) -> Checkpoint:
 
 def _open_safetensors(store: Store, given: str | None = None) -> Checkpoint:
     store.fetch([file for file in (_CONFIG, _INDEX) if file in store.names])
-    config = read_json(store.folder / _CONFIG)
+    config = read_json(store.folder / _CONFIG, MAX_JSON_BYTES)
     _refuse_quantized(store.label, config)
     index = _read_index(store.folder / _INDEX) if _INDEX in store.names else {}
     if given and given not in index.values():
@@ -144,7 +151,7 @@ def _lone_shard(store: Store) -> list[str]:
 
 def _read_index(path: Path) -> dict[str, str]:
     """Which shard holds each tensor."""
-    index = read_json(path).get("weight_map")
+    index = read_json(path, MAX_JSON_BYTES).get("weight_map")
     if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
         raise damaged(path, "it has no weight_map from tensors to file names")
     return index
@@ -174,7 +181,7 @@ def _refuse_quantized(label: str, config: Mapping[str, Any]) -> None:
         method = settings.get("quant_method") if isinstance(settings, dict) else None
         if method != "mxfp4":
             raise ModelError(
-                f"{label} is quantized with {method or 'an unnamed method'!r}, which is not "
+                f"{label} is quantized with {method or 'an unnamed method'!r:.40}, which is not "
                 "supported; use the model's GGUF or BF16 version"
             )
 

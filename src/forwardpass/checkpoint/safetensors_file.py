@@ -8,7 +8,8 @@ from typing import Any
 
 from forwardpass.checkpoint.file import (
     MAX_DIMENSIONS,
-    MAX_TENSORS,
+    MAX_JSON_BYTES,
+    MAX_NAME_LENGTH,
     Entry,
     File,
     damaged,
@@ -20,8 +21,6 @@ from forwardpass.checkpoint.tensor import PLAIN_TYPES, Tensor, stored_row_bytes
 from forwardpass.errors import ModelError
 from forwardpass.quant.types import FLOAT_TYPES
 
-_MAX_HEADER_BYTES = 16 << 20  # parsed JSON takes many times its size
-
 
 def is_safetensors(file: File) -> bool:
     """The format has no magic number, but its ninth byte opens the JSON."""
@@ -32,24 +31,24 @@ def read_safetensors(file: File) -> dict[str, Tensor]:
     if not is_safetensors(file):
         raise not_weights(file, "safetensors")
     data = 8 + int.from_bytes(file.head(8), "little")
-    if data > min(file.size, _MAX_HEADER_BYTES):
+    if data > min(file.size, MAX_JSON_BYTES):
         raise damaged(file.path, "its header is truncated or has an impossible length")
     header = parse_json(file.head(data)[8:], file.path)
     header.pop("__metadata__", None)
-    if len(header) > MAX_TENSORS:
-        raise damaged(file.path, f"its header claims {len(header):,} tensors")
     entries = [_entry(file, name, fields, data) for name, fields in header.items()]
     return tensors_in(file, (entry for entry in entries if 0 not in entry.shape))
 
 
 def _entry(file: File, name: str, fields: Any, data: int) -> Entry:
+    if len(name) > MAX_NAME_LENGTH:
+        raise damaged(file.path, f"its header has a name of {len(name):,} characters")
     match fields:
         case {"dtype": str(dtype), "shape": [*sizes], "data_offsets": [start, stop]} if (
             len(sizes) <= MAX_DIMENSIONS and all(map(_is_size, [*sizes, start, stop]))
         ):  # fmt: skip
             shape = tuple(sizes) or (1,)
         case _:
-            raise damaged(file.path, f"the header's entry for {name[:200]!r} is malformed")
+            raise damaged(file.path, f"the header's entry for {name!r} is malformed")
     if dtype not in FLOAT_TYPES and dtype not in PLAIN_TYPES:
         raise ModelError(
             f"tensor {name!r} of {file.path} has the type {dtype[:20]!r}, which is not supported; "

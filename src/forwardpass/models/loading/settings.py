@@ -75,8 +75,9 @@ class Settings:
     ) -> list[T]:
         """A list, with `read` (such as `Settings.count`) checking each item."""
         items = self._get(key, None)
-        if not isinstance(items, list) or length not in (None, len(items)):
-            raise self.invalid(key, "a list" if length is None else f"a list of {length}")
+        lengths = range(MAX_LAYERS + 1) if length is None else [length]
+        if not isinstance(items, list) or len(items) not in lengths:
+            raise self.invalid(key, f"a list of {length or f'at most {MAX_LAYERS}'}")
         return [read(replace(self, values={key: item}), key) for item in items]
 
     def at(self, index: int) -> Settings:

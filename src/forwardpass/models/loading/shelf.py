@@ -18,7 +18,8 @@ class Shelf:
     def __init__(self, tensors: Mapping[str, Tensor], label: str) -> None:
         self.tensors = tensors
         self.label = label
-        self._unused = dict.fromkeys(tensors)
+        self._unused = set(tensors)
+        self._discarded: list[str] = []
 
     def peek(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -41,18 +42,20 @@ class Shelf:
                 f"{self.label}: the tensor {name!r} holds {tensor.type}, which is not supported "
                 "there; use the model's GGUF or BF16 version"
             )
-        self._unused.pop(name, None)
+        self._unused.discard(name)
         return replace(tensor, shape=shape)
 
-    def discard(self, pattern: str) -> None:
-        """Lets the tensors whose names contain `pattern` go unused."""
-        self._unused = dict.fromkeys(n for n in self._unused if not re.search(pattern, n))
+    def discard(self, prefix: str) -> None:
+        """Lets the tensors whose names start with `prefix` go unused."""
+        self._discarded.append(prefix)
 
-    def check_all_used(self) -> None:
-        if self._unused:
-            more = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
+    def check_all_used(self, other_parts: str) -> None:
+        """`other_parts` is a pattern for more names that may go unused."""
+        discarded, is_other = tuple(self._discarded), re.compile(other_parts).search
+        if left := [n for n in self._unused if not (n.startswith(discarded) or is_other(n))]:
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise ModelError(
-                f"{self.label} has the tensor {min(self._unused)!r}{more}, which its architecture "
+                f"{self.label} has the tensor {min(left)!r}{more}, which its architecture "
                 "has no place for; check its config, or use a supported variant"
             )
 

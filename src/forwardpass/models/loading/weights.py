@@ -47,7 +47,7 @@ def _finder(
 ) -> tuple[Callable[[str], Stored | None], str]:
     """How to find a GGUF name among `stored`, and a pattern for those that are of no use."""
     if format == "gguf":
-        return Stored, "(?!)"
+        return Stored, "^(?!)"
     locator = Locator(family.names, family.layers, stored)
     return locator.find, locator.other_parts
 
@@ -65,8 +65,7 @@ class Weights:
         self._translation = translation
         self._computed = translation.computed if translation else {}
         self._shelf = shelf
-        self._find, other_parts = _finder(family, self._format, shelf.tensors)
-        self._shelf.discard(other_parts)
+        self._find, self._other_parts = _finder(family, self._format, shelf.tensors)
         self._adapters = {name: _Updates(adapter, family) for name, adapter in adapters.items()}
 
     def has(self, name: str) -> bool:
@@ -105,12 +104,12 @@ class Weights:
     def discard(self, start: str) -> None:
         """Lets the tensors of a module or a layer go unused."""
         if stored := self._find(f"{start}.weight"):
-            self._shelf.discard("^" + re.escape(stored.name.removesuffix("weight")))
+            self._shelf.discard(stored.name.removesuffix("weight"))
         for adapter in self._adapters.values():
             adapter.discard(f"{start}.weight")
 
     def check_all_used(self) -> None:
-        self._shelf.check_all_used()
+        self._shelf.check_all_used(self._other_parts)
         for adapter in self._adapters.values():
             adapter.check_all_used()
 
