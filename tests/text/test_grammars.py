@@ -11,7 +11,7 @@ from text.test_replies import CALLS, TOOLS, rendered_reply
 
 from forwardpass.engine.grammar.compiler import GrammarCompiler
 from forwardpass.errors import RequestError
-from forwardpass.text.deep_stack import compile_safely
+from forwardpass.text.deep_stack import on_deep_stack
 
 DIALECTS = ["qwen3", "qwen3.5", "phi3", "llama3", "nemo", "ministral", "gemma4", "lfm2", "gpt-oss"]
 SHORT = {"type": "string", "maxLength": 4}
@@ -232,6 +232,12 @@ def test_odd_schemas_work_or_are_refused(name):
     assert outcomes == {True, "refused"}
 
 
+def test_tools_that_would_compile_for_many_seconds_are_refused():
+    slow = {"type": "object", "patternProperties": {f"^p{n}x.*": {} for n in range(3000)}}
+    with pytest.raises(RequestError, match="compiling tools takes too much time"):
+        chat().prompt("Go", tools=[tool("f", {"a": slow})], tool_choice="f")
+
+
 def test_no_room_for_the_compilers_stack(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
@@ -239,5 +245,5 @@ def test_no_room_for_the_compilers_stack(monkeypatch):
     usual = threading.stack_size()
     monkeypatch.setattr(threading.Thread, "start", refuse)
     with pytest.raises(RequestError, match="no memory to compile regex"):
-        compile_safely("start: /a/", "regex", lambda: pytest.fail("it compiled"))
+        on_deep_stack(10, "regex", lambda: pytest.fail("it compiled"))
     assert threading.stack_size() == usual

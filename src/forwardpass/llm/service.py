@@ -70,7 +70,9 @@ class Service:
         # One row serves all requests, since the engine runs one step at a time.
         self._row = open_logit_row(backend, engine.model.vocab_size)
 
-    def render(self, request: Request, answer_grammar: str | None = None) -> Prompt:
+    def render(
+        self, request: Request, answer_grammar: str | None = None, context: int | None = None
+    ) -> Prompt:
         assert request.messages is not None
         return self._chat_format.prompt(
             request.messages,
@@ -81,14 +83,15 @@ class Service:
             variables=request.template_variables,
             date=request.date,
             answer_grammar=answer_grammar,
+            context=context,
         )
 
-    def tokenize(self, request: Request) -> list[int]:
-        """The prompt's tokens, whether or not they fit in the context."""
+    def tokenize(self, request: Request, context: int | None = None) -> list[int]:
+        """The prompt's tokens. With `context`, a text that is far longer is refused."""
         if request.messages is not None:
-            return list(self.render(request).token_ids)
+            return list(self.render(request, context=context).token_ids)
         if isinstance(request.prompt, str):
-            return self.vocabulary.encode(request.prompt, bos=True)
+            return self.vocabulary.encode(request.prompt, bos=True, context=context)
         return _token_ids(request.prompt)
 
     def prepare(self, request: Request) -> Prepared:
@@ -98,12 +101,15 @@ class Service:
             message = f"logit_bias has the id {highest}, but ids end at {self.known_tokens - 1}"
             raise RequestError(message, "logit_bias")
         grammar, field = self._answer_grammar(sampling)
+        # Scoring a prompt needs all of it, so nothing may be shifted out.
+        overflow = request.overflow if sampling.prompt_logprobs is None else "error"
+        context = self.context if overflow == "error" else None
         stops, reply_start = stop_strings(sampling), None
         if request.messages is None:
-            token_ids = self.tokenize(request)
+            token_ids = self.tokenize(request, context)
             new_reader = partial(ReplyReader, self.vocabulary, stops)
         else:
-            prompt = self.render(request, grammar)
+            prompt = self.render(request, grammar, context)
             token_ids, reply_start = list(prompt.token_ids), prompt.reply_start
             grammar, new_reader = prompt.grammar, partial(prompt.reader, stops)
         if start := request.answer_start:
@@ -112,8 +118,6 @@ class Service:
                 raise RequestError(message, "answer_start")
             token_ids += start[:-1]
         adapter = self._adapter(request.lora)
-        # Scoring a prompt needs all of it, so nothing may be shifted out.
-        overflow = request.overflow if sampling.prompt_logprobs is None else "error"
         self.engine.model.check(Job(token_ids, adapter=adapter, overflow=overflow))
         hooks = edit_hooks(request.edits, self.engine.model.taps, len(token_ids), self.context)
         blamed = "tools" if request.tools or field is None else field

@@ -25,8 +25,9 @@ class AddedTokens:
         self.by_text = {token.text: token for token in tokens if token.text}
         # One pattern for all would take long to compile: Gemma has 6,000 of them.
         self._lengths = sorted({len(text) for text in self.by_text}, reverse=True)
-        openings = {text[:2] for text in self.by_text}
-        self._opening = re.compile(f"(?={'|'.join(map(re.escape, openings)) or '(?!)'})")
+        # Each takes one character and looks at the next, since tokens may overlap.
+        openings = {f"{re.escape(text[0])}(?={re.escape(text[1:2])})" for text in self.by_text}
+        self._opening = re.compile("|".join(openings) or "(?!)")
 
     def __iter__(self) -> Iterator[AddedToken]:
         return iter(self.by_text.values())

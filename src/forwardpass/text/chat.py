@@ -49,6 +49,7 @@ class ChatFormat:
         variables: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
         answer_grammar: str | None = None,
+        context: int | None = None,  # refuses a prompt that is far longer
     ) -> Prompt:
         """A last message from the assistant is continued. `answer_grammar` holds the content."""
         offer = read_offer(tools, tool_choice, parallel_tool_calls)
@@ -69,13 +70,13 @@ class ChatFormat:
             start=start,
             drops_space=spaced and start != "continued" and not held,
         )
-        token_ids = self._encode(text)
+        token_ids = self._encode(text, context)
         reply_start = shared_length(token_ids, self._encode(history))
-        grammar = reply_grammar(vocabulary, format, answer_grammar)
+        grammar = reply_grammar(vocabulary.added, format, answer_grammar)
         return Prompt(text.replace(GUARD, ""), token_ids, reply_start, grammar, vocabulary, format)
 
-    def _encode(self, text: str) -> list[int]:
-        ids = self._vocabulary.encode_guarded(text)
+    def _encode(self, text: str, context: int | None = None) -> list[int]:
+        ids = self._vocabulary.encode_guarded(text, context)
         return self._vocabulary.with_bos(ids) if self._vocabulary.adds_bos_to_chats else ids
 
     @cached_property

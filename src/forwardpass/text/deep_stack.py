@@ -15,21 +15,28 @@ _STACK_PER_CHARACTER = 3000  # bytes, reserved but not touched; the densest chai
 _lock = threading.Lock()
 
 
-def compile_safely(grammar: str, field: str, compile: Callable[[], T]) -> T:
-    """Calls `compile` on a thread whose stack is deep enough for any grammar of this length."""
+def check_length(grammar: str, field: str) -> None:
     if len(grammar) > MAX_GRAMMAR:
         message = f"{field} makes a grammar of {len(grammar)} characters; the most is {MAX_GRAMMAR}"
         raise RequestError(message, field)
-    megabytes = 8 + len(grammar) * _STACK_PER_CHARACTER // 2**20
-    if os.name == "nt":
-        megabytes = min(megabytes, 255)  # the most that Windows gives
+
+
+def stack_bytes(characters: int) -> int:
+    """Enough for any grammar of this length."""
+    megabytes = 8 + characters * _STACK_PER_CHARACTER // 2**20
+    return (min(megabytes, 255) if os.name == "nt" else megabytes) * 2**20  # all that Windows gives
+
+
+def on_deep_stack(characters: int, field: str, compile: Callable[[], T]) -> T:
+    """Calls `compile` on a thread with the stack for a grammar of so many characters."""
+    size = stack_bytes(characters)
     with ThreadPoolExecutor(1) as pool:
         with _lock:  # the size is a setting of the whole process
-            usual = threading.stack_size(megabytes * 2**20)
+            usual = threading.stack_size(size)
             try:
                 result = pool.submit(compile)
             except RuntimeError:  # the thread can't start, as under `ulimit -v`
-                message = f"there is no memory to compile {field} ({megabytes} MB); shorten it"
+                message = f"there is no memory to compile {field} ({size >> 20} MB); shorten it"
                 raise RequestError(message, field) from None
             finally:
                 threading.stack_size(usual)

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from forwardpass.errors import RequestError
-from forwardpass.text.added import AddedToken
+from forwardpass.text.added import AddedToken, AddedTokens
 from forwardpass.text.deep_stack import MAX_GRAMMAR
-from forwardpass.text.vocabulary import Vocabulary
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,4}/?"  # bounded, or a model that likes line breaks would never get past it
@@ -18,8 +17,8 @@ JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separ
 
 
 class Lark:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._added = vocabulary.added
+    def __init__(self, added: AddedTokens) -> None:
+        self._added = added
         self._definitions: list[str] = []
         self._names = self._length = 0
 

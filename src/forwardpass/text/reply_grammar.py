@@ -4,16 +4,18 @@ import json
 from typing import Any
 
 from forwardpass.errors import RequestError
-from forwardpass.text.deep_stack import compile_safely
+from forwardpass.text.added import AddedTokens
+from forwardpass.text.bounded import run_bounded
 from forwardpass.text.lark import SPACE, Lark
 from forwardpass.text.reply import ReplyFormat
 from forwardpass.text.tools import Schema
-from forwardpass.text.vocabulary import Vocabulary
+
+_SECONDS = 0.8  # 128 tools of 10 parameters take 0.2
 
 
-def reply_grammar(vocabulary: Vocabulary, format: ReplyFormat, answer: str | None) -> str | None:
+def reply_grammar(added: AddedTokens, format: ReplyFormat, answer: str | None) -> str | None:
     """`answer` is the llguidance grammar of the content, where the request has one."""
-    offer, dialect = format.offer, format.dialect
+    offer = format.offer
     if answer is None and not offer.constrained:
         return None
     if answer is not None and offer.required:
@@ -21,7 +23,16 @@ def reply_grammar(vocabulary: Vocabulary, format: ReplyFormat, answer: str | Non
             "a required tool call leaves no answer for the schema or grammar: drop one of them",
             "tool_choice",
         )
-    lark = Lark(vocabulary)
+    if not offer.tools:
+        return _grammar(added, format, answer)
+    try:
+        return run_bounded("tools", _grammar, added, format, answer, seconds=_SECONDS)
+    except RecursionError:
+        raise RequestError("a tool's parameters are nested too deeply", "tools") from None
+
+
+def _grammar(added: AddedTokens, format: ReplyFormat, answer: str | None) -> str | None:
+    offer, dialect, lark = format.offer, format.dialect, Lark(added)
     reasoning = _reasoning(lark, format)
     header = "" if format.start == "continued" else lark.markup(dialect.answer_header)
     if not (reasoning or header or offer.tools):
@@ -30,11 +41,8 @@ def reply_grammar(vocabulary: Vocabulary, format: ReplyFormat, answer: str | Non
     choices = [] if answer is None else [f"{header} @answer"]
     if offer.tools:
         for name, schema in offer.schemas().items():
-            _check(vocabulary, name, schema)
-        try:
-            calls = lark.rule(dialect.calls_rule(lark, offer))
-        except RecursionError:
-            raise RequestError("a tool's parameters are nested too deeply", "tools") from None
+            _check(added, name, schema)
+        calls = lark.rule(dialect.calls_rule(lark, offer))
         if answer is None and not offer.required:
             not_first = [format.style.opener] if format.style else []
             choices.append(dialect.text_or_calls_rule(lark, calls, not_first))
@@ -60,11 +68,10 @@ def _named(grammar: str) -> list[dict[str, Any]]:
     return [{**main, "name": "answer"}, *others]
 
 
-def _check(vocabulary: Vocabulary, name: str, schema: Schema) -> None:
+def _check(added: AddedTokens, name: str, schema: Schema) -> None:
     from llguidance import LLMatcher
 
-    lark = Lark(vocabulary)
-    source = lark.source(lark.json(schema))
-    if problem := compile_safely(source, "tools", lambda: LLMatcher.validate_grammar(source)):
+    lark = Lark(added)
+    if problem := LLMatcher.validate_grammar(lark.source(lark.json(schema))):
         reason = problem.splitlines()[0][:200]
         raise RequestError(f"the parameters of the tool {name} are unusable: {reason}", "tools")

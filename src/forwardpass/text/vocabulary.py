@@ -1,12 +1,12 @@
 """A model's tokens, whichever file they came from: from text to ids, and from ids to bytes."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from forwardpass.errors import RequestError
+from forwardpass.errors import ContextError, RequestError
 from forwardpass.text.added import GUARD, AddedToken, AddedTokens
 from forwardpass.text.spelling import SPACE, read_byte_level, read_sentencepiece
 
@@ -16,6 +16,8 @@ _END_TOKENS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<EOT>"),
     *("<|EOT|>", "<|return|>", "<|call|>", "<|tool_response>"),
 )
+# Cutting a text changes only its last few tokens. This many is far more than any token has bytes.
+_CUT_MARGIN = 1000
 
 
 @dataclass(frozen=True)
@@ -61,18 +63,22 @@ class Vocabulary:
             named.pop("<|end|>", None)  # in gpt-oss it ends one message of a reply
         return self.listed_end_tokens.union(named.values())
 
-    def encode(self, text: str, bos: bool = False) -> list[int]:
+    def encode(self, text: str, bos: bool = False, context: int | None = None) -> list[int]:
         """`bos` starts the ids with one BOS token, if the model expects it."""
-        ids = self.encode_guarded(checked_text(text, "prompt"))
+        ids = self.encode_guarded(checked_text(text, "prompt"), context)
         return self.with_bos(ids) if bos else ids
 
-    def encode_guarded(self, text: str) -> list[int]:
+    def encode_guarded(self, text: str, context: int | None = None) -> list[int]:
+        """A text that is far too long for `context` is refused, with only its start tokenized."""
+        if context is not None and self._far_exceeds(text, context):
+            raise ContextError(
+                f"The prompt has {len(text) - text.count(GUARD)} characters, far more than fit in "
+                f"the context of {context} tokens; shorten it or raise `context`.",
+                "prompt",
+            )
         ids = []
-        for index, part in enumerate(self.added.split(text)):
-            if isinstance(part, AddedToken):
-                ids.append(part.id)
-            else:
-                ids += self._encode_stretch(self.space_prefix.add(part, first=index == 0))
+        for part in self._parts(text):
+            ids += [part.id] if isinstance(part, AddedToken) else self._encode_stretch(part)
         return ids
 
     def encode_fragment(self, text: str, control: bool = False) -> list[int]:
@@ -116,6 +122,29 @@ class Vocabulary:
             else read_sentencepiece(token.text)
             for token in self.added
         }
+
+    def _parts(self, text: str) -> Iterator[str | AddedToken]:
+        for index, part in enumerate(self.added.split(text)):
+            yield self.space_prefix.add(part, first=index == 0) if isinstance(part, str) else part
+
+    def _far_exceeds(self, text: str, context: int) -> bool:
+        """Counts real tokens: one token may stand for any number of characters, as of spaces."""
+        room = context + _CUT_MARGIN
+        head = 6 * room  # characters, enough for that many tokens in most texts
+        if len(text) <= 2 * head:
+            return False
+        for part in self._parts(text):
+            if isinstance(part, AddedToken):
+                room -= 1
+            else:
+                while (count := len(self._encode_stretch(part[:head]))) <= room and head < len(
+                    part
+                ):
+                    head *= 2
+                room -= count
+            if room < 0:
+                return True
+        return False
 
     def _encode_stretch(self, text: str) -> list[int]:
         ids = self.encode_plain(text.replace(GUARD, ""))

@@ -111,8 +111,11 @@ class PromptWriter:
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     """Of the start that the two have in common."""
-    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+    low, high = 0, min(len(one), len(other))
+    while low < high:  # by halves, since slices are compared far faster than items
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low
 
 
 def _with_json_arguments(message: Message) -> Message:

@@ -5,10 +5,13 @@ import functools
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from forwardpass.engine.grammar.matcher import Matcher
-from forwardpass.text.deep_stack import compile_safely
+from forwardpass.engine.grammar.rehearsal import rehearse
+from forwardpass.text.bounded import run_bounded
+from forwardpass.text.deep_stack import check_length, on_deep_stack
 from forwardpass.text.vocabulary import Vocabulary
 
 _KEPT = 16  # compiled grammars
+_SECONDS = 0.4  # a choice of 20,000 strings takes under 0.1
 
 
 class GrammarCompiler:
@@ -18,11 +21,16 @@ class GrammarCompiler:
         """`size` counts the tokens that both the model and the tokenizer have."""
         spelling = _Spelling(vocabulary, size)
         self._tokenizer = LLTokenizer(TokenizerWrapper(spelling), eos_token=spelling.end_tokens)
+        self._special = tuple((id, spelling.tokens[id]) for id in spelling.special_token_ids)
         self.compile = functools.lru_cache(_KEPT)(self._compile)
 
     def _compile(self, grammar: str, field: str) -> Matcher:
         """The matcher before any token. Copy it for each answer."""
-        return compile_safely(grammar, field, lambda: self._matcher(grammar, field))
+        check_length(grammar, field)
+        # A matcher can't leave its process, so the worker only proves that it is quick to make.
+        size = self._tokenizer.vocab_size
+        run_bounded(field, rehearse, grammar, size, self._special, seconds=_SECONDS)
+        return on_deep_stack(len(grammar), field, lambda: self._matcher(grammar, field))
 
     def _matcher(self, grammar: str, field: str) -> Matcher:
         limits = LLParserLimits(verbose_errors=False)
