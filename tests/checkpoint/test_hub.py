@@ -85,6 +85,14 @@ def test_a_type_picks_its_files_and_the_default_is_announced(hub):
     assert refused == "error me/gguf has no Q2_K file; it has Q4_K_M, Q8_0"
 
 
+def test_addresses_from_a_browser(hub):
+    pages = ["float/", "float/tree/main", "gguf:Q8_0", "gguf/blob/main/m-Q4_K_M.gguf"]
+    pages.append("gguf/resolve/main/Q8_0/m-Q8_0-00002-of-00002.gguf?download=true")
+    lines = start(hub, *(f"https://huggingface.co/me/{page}" for page in pages))
+    floats, split = "model-00003-of-00003.safetensors", "m-Q8_0-00002-of-00002.gguf"
+    assert [line.split()[2] for line in lines] == [floats, floats, split, "m-Q4_K_M.gguf", split]
+
+
 def test_headers_come_without_the_weights(hub):
     assert start(hub, "?me/gguf:Q4_K_M", "?me/float") == [
         "opened me/gguf:Q4_K_M m-Q4_K_M.gguf 4",

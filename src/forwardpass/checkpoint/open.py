@@ -33,7 +33,11 @@ _COMPANIONS = re.compile(
     r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
     r"|tokenizer\.model|chat_template\.(json|jinja)|additional_chat_templates/\w+\.jinja"
 )
-_HUB_SITE = re.compile(r"^(https://)?(huggingface|hf)\.co/")  # as pasted from a browser
+# As pasted from a browser: the page of a repository, of its files, or of one GGUF file.
+_HUB_PAGE = re.compile(
+    r"(?:https://)?(?:huggingface|hf)\.co/(?P<id>.+?)"
+    r"(?:/tree/main|/(?:blob|resolve)/main/(?P<file>.+\.gguf))?/?(?:\?download=true)?"
+)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -56,7 +60,7 @@ def with_store(
 ) -> T:
     """`read` of the folder or hub repository that `model` names, and of what follows its colon."""
     text = os.fspath(model)
-    source, colon, tag = _HUB_SITE.sub("", text).rpartition(":")
+    source, colon, tag = _without_site(text).rpartition(":")
     if os.path.isdir(os.path.expanduser(text)):
         source, tag = text, ""
     elif not colon:
@@ -67,6 +71,11 @@ def with_store(
     if isinstance(model, str) and _HUB_ID.fullmatch(source) and not is_file_name:
         return from_hub(source, lambda store: read(store, tag or None), headers_only)
     raise ModelError(f"{text!r} does not exist; give a GGUF file, a model's folder or a hub id")
+
+
+def _without_site(model: str) -> str:
+    page = _HUB_PAGE.fullmatch(model)
+    return ":".join(filter(None, page.group("id", "file"))) if page else model
 
 
 def _open_store(store: Store, tag: str | None) -> Checkpoint:
