@@ -30,7 +30,9 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["rn"], "No such command 'rn'"),
+        (["rn"], "No such command 'rn'. Did you mean 'run'? See forwardpass --help"),
+        (["chat", "model.gguf"], "use -m. See forwardpass chat --help"),
+        (["run", "Hi", "--tools", '{"name": "a"}', "-m", tiny.path()], "list"),
         (["run", "--temprature", "1", "Hi"], "--temperature"),
         (["run", "--kv", "f8", "Hi"], "'f8' is not one of"),
         (["run", "-m", "./no/such.gguf", "Hi"], "such.gguf"),
@@ -65,6 +67,14 @@ class TestEndings:
             assert process.stdout.read(1)
             process.send_signal(signal.SIGINT)
             assert (process.communicate(timeout=120)[1], process.returncode) == (b"", 130)
+
+    @pytest.mark.parametrize("closing", ["<&-", ">&-", "2>&-"])
+    def test_a_closed_stream_counts_as_the_null_device(self, closing):
+        command = command_line("tokenize", "-m", tiny.path(), "--count")
+        shell = ["sh", "-c", f'"$@" {closing}', "sh", *command]
+        done = subprocess.run(shell, input="", capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        assert done.stdout == ("" if closing == ">&-" else "0\n")
 
     @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
     def test_a_full_disk_is_named(self):

@@ -57,3 +57,8 @@ def test_llama_cpp_scores_late_tokens_of_full_chunks(perplexity):
     assert chunks[1].tokens == [-1, *range(9, 16)] and scored(chunks) == [5, 6, 7, 13, 14, 15]
     assert perplexity("--like-llama-cpp", "--chunk=16").json["tokens"] == 14
     assert "less than one chunk of 512" in perplexity("--like-llama-cpp").error
+
+
+def test_a_chunk_must_fit_in_the_context(perplexity):
+    assert "lower --chunk" in perplexity("--context=8", "--chunk=10").error
+    assert perplexity("--context=8", "--chunk=9").json["tokens"] == len(IDS) - 1

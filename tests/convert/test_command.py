@@ -1,4 +1,5 @@
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -70,3 +71,11 @@ def test_ctrl_c(old, monkeypatch):
 
     monkeypatch.setattr("forwardpass.convert.writer.from_float32", interrupt)
     assert quantize("-o", old, "--force") == 130
+
+
+def test_sigterm(old, monkeypatch):
+    usual = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr("os.fsync", lambda file: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        quantize("-o", old, "--force")
+    assert signal.getsignal(signal.SIGTERM) == usual

@@ -79,7 +79,8 @@ def test_drift(llm):
         (["Hi", "--positions=99"], "positions must lie"),
         (["Hi", "--taps=logits"], "--save"),
         (["Hi", "--max-tokens=-1"], "max_tokens"),
-        (["Hi", "--html=/no/such/folder/page.html"], "No such file"),
+        (["Hi", "--html=/no/such/folder/page.html"], "no folder /no/such/folder"),
+        (["Hi", "--save=/no/such/folder/t.safetensors"], "no folder /no/such/folder"),
     ],
 )
 def test_bad_input(arguments, message):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from forwardpass.cli import terminal
-from forwardpass.cli.options import DEFAULT_MODEL, json_option
+from forwardpass.cli.inputs import parse_size
+from forwardpass.cli.options import DEFAULT_MODEL, json_option, kv_option
 
 if TYPE_CHECKING:
     from forwardpass.backends.step import KVType
@@ -31,16 +31,6 @@ _LABELS = {
 }
 
 
-def parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I)?B?|B)", text.strip().upper())
-    if not match:
-        raise click.BadParameter(f"{text!r} is not a size such as 24GB, 16GiB or 512MB")
-    power = " KMGT".index(match[2] or " ")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-
-
 @click.command()
 @click.argument("named", metavar="[MODEL]", required=False)
 @click.option("-m", "--model", metavar="MODEL", help="The same as the argument.")
@@ -50,12 +40,7 @@ def parse_size(context: click.Context, option: click.Parameter, text: str | None
     callback=parse_size,
     help="Plan for this much memory, such as 24GB; by default, what is free here.",
 )
-@click.option(
-    "--kv",
-    type=click.Choice(["f32", "f16", "q8_0"]),
-    default="f16",
-    help="KV cache type to plan for.",
-)
+@kv_option
 @json_option
 def info(
     named: str | None, model: str | None, memory: int | None, kv: KVType, as_json: bool

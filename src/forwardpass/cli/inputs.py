@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -30,7 +31,17 @@ def read_stdin() -> str:
 
 
 def stdin_is_piped() -> bool:
-    return sys.stdin is not None and not sys.stdin.isatty()
+    return not sys.stdin.isatty()
+
+
+def parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I)?B?|B)", text.strip().upper())
+    if not match:
+        raise click.BadParameter(f"{text!r} is not a size such as 24GB, 16GiB or 512MB")
+    power = " KMGT".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 class FileText(click.ParamType[str]):
@@ -43,19 +54,23 @@ class FileText(click.ParamType[str]):
 
 
 class TextOrFile(click.ParamType[Any]):
-    """Text that holds `sign`, as any such text does, or else the name of a file with the text."""
+    """Text that holds one of `signs`, as any such text does, or else the name of a file with it."""
 
     name = "text|file"
 
-    def __init__(self, sign: str) -> None:
-        self.sign = sign
+    def __init__(self, signs: str) -> None:
+        self.signs = signs
 
     def convert(self, value: str, param: Any, ctx: Any) -> Any:
-        return value if self.sign in value and not os.path.isfile(value) else read_file(value)
+        is_text = any(sign in value for sign in self.signs) and not os.path.isfile(value)
+        return value if is_text else read_file(value)
 
 
 class JsonOrFile(TextOrFile):
     name = "json|file"
+
+    def __init__(self) -> None:
+        super().__init__("{[")
 
     def convert(self, value: str, param: Any, ctx: Any) -> Any:
         try:

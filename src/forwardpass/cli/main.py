@@ -43,6 +43,14 @@ class _Commands(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.NoSuchCommand as error:  # click knows no names to suggest
+            raise click.NoSuchCommand(error.command_name, None, COMMANDS, ctx) from None
+
 
 @click.group(
     cls=_Commands,
@@ -78,7 +86,7 @@ def execute(arguments: Sequence[str]) -> int:
         _discard_stdout()
         return PIPE_CLOSED
     except click.ClickException as error:
-        terminal.error(f"{error.format_message().rstrip('.')}. See --help.")
+        terminal.error(_explain(error))
         return error.exit_code
     except ForwardPassError as error:
         terminal.error(str(error))
@@ -99,6 +107,15 @@ def _dispatch(arguments: list[str]) -> int:
     except click.exceptions.Exit as request:
         return request.exit_code
     return 0
+
+
+def _explain(error: click.ClickException) -> str:
+    message = error.format_message().rstrip(".")
+    if message.startswith("Got unexpected extra argument"):
+        message += "; to name a model, use -m"
+    stop = "" if message.endswith(("?", "?)")) else "."
+    context = error.ctx if isinstance(error, click.UsageError) else None
+    return f"{message}{stop} See {context.command_path if context else 'forwardpass'} --help."
 
 
 def _discard_stdout() -> None:

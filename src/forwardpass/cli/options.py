@@ -42,6 +42,9 @@ model_option = click.option(
     metavar="MODEL",
     help="A hub id, ID:Q4_K_M, a folder or a GGUF file.",
 )
+kv_option = click.option(
+    "--kv", type=click.Choice(["f32", "f16", "q8_0"]), default="f16", help="KV cache type."
+)
 
 _LOADING = {
     "model": model_option,
@@ -53,9 +56,7 @@ _LOADING = {
     "context": click.option(
         "--context", type=int, help="The most tokens in a sequence; by default the model's own."
     ),
-    "kv": click.option(
-        "--kv", type=click.Choice(["f32", "f16", "q8_0"]), default="f16", help="KV cache type."
-    ),
+    "kv": kv_option,
     "threads": click.option(
         "-t", "--threads", type=int, help="By default, one for each physical core."
     ),

@@ -6,7 +6,7 @@ import click
 
 from forwardpass.cli import inputs, terminal
 from forwardpass.cli.options import POSITIVE, Keywords, json_option, model_options
-from forwardpass.errors import ModelError
+from forwardpass.errors import ContextError, ModelError
 
 
 @click.command()
@@ -46,6 +46,8 @@ def perplexity(
         tokens = llm.tokenizer.encode(text)
         split = quality.second_halves if like_llama_cpp else quality.all_tokens
         parts = split(tokens, llm.tokenizer.encode("", bos=True), chunk)[:chunks]
+        if len(parts[0].tokens) - 1 > llm.context:
+            raise ContextError(f"the context holds {llm.context:,} tokens: lower --chunk to that")
         reference = None
         if against:
             common = {name: settings[name] for name in ("context", "threads", "backend")}

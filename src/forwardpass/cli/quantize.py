@@ -1,6 +1,9 @@
 """`forwardpass quantize`: writes a model as one GGUF file."""
 
+import os
 import re
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -41,7 +44,7 @@ def quantize(model: str, quant: str, output: str, force: bool, threads: int | No
 
     mix = find_mix(quant)
     checkpoint = open_checkpoint(model)
-    path = Path(output)
+    path = Path(os.path.expanduser(output))
     if path.is_dir() or output.endswith("/"):
         name = re.sub(r"(?i)[-.](BF16|FP?16|FP?32)$|:.*", "", checkpoint.name).rpartition("/")[2]
         path /= f"{name}-{mix.name.upper()}.gguf"
@@ -51,7 +54,12 @@ def quantize(model: str, quant: str, output: str, force: bool, threads: int | No
         if not force:
             raise RequestError(f"{path} exists; add --force to replace it")
     start = time.perf_counter()
-    export(checkpoint, mix, path, threads or default_threads())
+    # By default SIGTERM ends a process on the spot, which would leave the partial file behind.
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        export(checkpoint, mix, path, threads or default_threads())
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     size, seconds = path.stat().st_size, time.perf_counter() - start
     terminal.aside(f"Wrote {size / 1e6:,.1f} MB of {mix.name} in {seconds:.1f} s")
     terminal.write(f"{path}\n")

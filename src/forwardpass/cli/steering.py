@@ -47,7 +47,7 @@ sampling_options = option_group(
     ),
     reasoning_budget=_number("--reasoning-budget", int, "Close the reasoning after these tokens."),
     json_schema=click.option(
-        "--json-schema", type=JsonOrFile("{"), help="Answer with JSON that fits this schema."
+        "--json-schema", type=JsonOrFile(), help="Answer with JSON that fits this schema."
     ),
     json_object=click.option(
         "--json-object", is_flag=True, default=None, help="Answer with any JSON object."
@@ -67,7 +67,7 @@ chat_options = option_group(
         "--thinking/--no-thinking", default=None, help="Switch a model's reasoning on or off."
     ),
     tools=click.option(
-        "--tools", type=JsonOrFile("["), help="A list of tools to call, in OpenAI's format."
+        "--tools", type=JsonOrFile(), help="A list of tools to call, in OpenAI's format."
     ),
     tool_choice=click.option("--tool-choice", help="auto, none, required, or a tool's name."),
     parallel_tool_calls=click.option(

@@ -124,6 +124,9 @@ def showing_notices() -> Iterator[None]:
 
 def prepare_streams() -> None:
     """Pipes and files get UTF-8 whatever the locale; a terminal spells out what it cannot show."""
+    for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
+        if getattr(sys, name) is None:  # closed, as by a shell's `2>&-`
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             encoding = stream.encoding if stream.isatty() else "utf-8"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from forwardpass.cli import steering, terminal
-from forwardpass.cli.info import parse_size
+from forwardpass.cli.inputs import parse_size
 from forwardpass.cli.options import Keywords, model_options, option_group
 
 if TYPE_CHECKING:
@@ -86,6 +86,9 @@ def trace(
 
     if taps and not save:
         raise click.UsageError("--taps chooses what --save writes, so give that too")
+    for path in filter(None, (html, save)):  # now, and not after the work
+        if not path.parent.is_dir():
+            raise click.UsageError(f"There is no folder {path.parent} to write {path.name} in")
     options = {
         "seed": secrets.randbelow(10**6),
         "max_tokens": max_tokens,
