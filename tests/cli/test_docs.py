@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 PAGES = ("cli.md", "scaling.md", "traces.md")
 EXAMPLES = [
     example
-    for page in (*PAGES, "../README.md")
+    for page in (*PAGES, "quantization.md", "forward-pass.md", "../README.md")
     for example in re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
 ]
 
@@ -25,7 +25,8 @@ EXAMPLES = [
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda e: re.search(r"forwardpass (\w+)", e)[1])
 def test_an_example_runs(example, tmp_path):
-    tiny.write(tmp_path / DEFAULT_MODEL)  # a folder comes before a hub id
+    for model in (DEFAULT_MODEL, *re.findall(r"HuggingFaceTB/\S+", example)):
+        tiny.write(tmp_path / model)  # a folder comes before a hub id
     (tmp_path / "notes.txt").write_text("Air scatters blue light more than red.\n")
     done = subprocess.run(
         [

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import gguf
 import numpy as np
 import passes
@@ -6,6 +8,7 @@ import tiny
 from edited import in_gguf
 from model_cases import ADAPTERS, IDS, KEPT, adapter_weights, expected, write_adapter
 
+import forwardpass
 from forwardpass import LLM
 from forwardpass.checkpoint.lora import open_adapter
 from forwardpass.checkpoint.open import open_checkpoint
@@ -140,6 +143,16 @@ def test_adapters_count_in_the_memory_budget(tmp_path, monkeypatch):
     LLM(tiny.path("llama"), context=64, backend="reference").close()
     with pytest.raises(EngineError, match="needs 4 MiB for weights"):
         LLM(tiny.path("llama"), context=64, backend="reference", lora=tmp_path)
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    write_adapter(tmp_path / "adapters" / "sql")
+    write_gguf_adapter(tmp_path / "poems.gguf")
+    names = {"fp": forwardpass, "base": tiny.write(tmp_path / "base", max_position_embeddings=64)}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    assert names["llm"].adapters == ("sql", "poems")
 
 
 def test_mix_ups(tmp_path):
