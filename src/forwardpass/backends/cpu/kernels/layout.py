@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from forwardpass.jit.isa import Isa
+from forwardpass.jit.values import Value
 from forwardpass.quant.formats import Format
+from forwardpass.quant.formats.description import EACH_BYTE
 
 PANEL_VECTORS = 2
 _INT16_MAX = 32767
@@ -17,6 +19,33 @@ _INT16_MAX = 32767
 
 def panel_rows(isa: Isa) -> int:
     return PANEL_VECTORS * isa.lanes
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some bits of a quad's four codes, one code in each byte of a word."""
+
+    word: int
+    in_byte: int  # where its lowest bit is stored
+    in_code: int  # and where that bit belongs
+    width: int
+
+    def read(self, word: Value) -> Value:
+        return self._move(word, self.in_byte, self.in_code)
+
+    def stored(self, codes: Value) -> Value:
+        return self._move(codes, self.in_code, self.in_byte)
+
+    def _move(self, bits: Value, old: int, new: int) -> Value:
+        moved = bits >> old - new if old > new else bits << new - old
+        return moved & (EACH_BYTE * ((1 << self.width) - 1) << new)
+
+
+def _pieces(places: list[tuple[int, int]]) -> list[Piece]:
+    """Joins the (word, bit) places of one code, word by word."""
+    words = [word for word, _ in places]
+    firsts = [words.index(word) for word in dict.fromkeys(words)]
+    return [Piece(*places[first], first, words.count(words[first])) for first in firsts]
 
 
 @dataclass(frozen=True)
@@ -51,7 +80,9 @@ class InputLayout:
 
 @dataclass(frozen=True)
 class Layout:
-    """Offsets within a panel's block are in bytes per row: multiply by `rows`."""
+    """A panel's block is a scale, an offset, their multipliers, then codes: as they are needed,
+    so that prefetching stays ahead. Places are in bytes per row: multiply by `rows`.
+    """
 
     format: Format
     isa: Isa
@@ -65,22 +96,25 @@ class Layout:
         """Weights whose codes are packed together, and that a kernel unrolls."""
         return min(32, self.format.block)
 
-    @property
-    def planes(self) -> list[int]:
-        """Codes are cut into bit fields that fill bytes exactly: 6 bits are 4 and 2."""
-        return [width for width in (8, 4, 2, 1) if self.format.bits & width]
+    @cached_property
+    def pieces(self) -> list[list[Piece]]:
+        """Where each quad of a chunk has its codes, low bits first.
+
+        A byte holds as many whole codes as fit, since one mask then reads them. The bits left
+        over at the top of the bytes, strung together, hold the other codes.
+        """
+        bits, words, whole = self.format.bits, self.chunk_bytes // 4, 8 // self.format.bits
+        order = [(word, bit) for word in range(words) for bit in range(whole * bits)]
+        order += [(word, bit) for word in range(words) for bit in range(whole * bits, 8)]
+        return [_pieces(order[first : first + bits]) for first in range(0, len(order), bits)]
 
     @property
     def chunk_bytes(self) -> int:
         return self.chunk * self.format.bits // 8
 
     @property
-    def scale_at(self) -> int:
-        return self.format.block * self.format.bits // 8
-
-    @property
     def offset_at(self) -> int:
-        return self.scale_at + (2 if self.format.scale_type == "half" else 1)
+        return 2 if self.format.scale_type == "half" else 1
 
     @property
     def multipliers_at(self) -> int:
@@ -92,9 +126,13 @@ class Layout:
         return self.multipliers_at + (0 if shared else self.format.runs)
 
     @property
-    def block_bytes(self) -> int:
+    def codes_at(self) -> int:
         last = self.offset_multipliers_at if self.format.has_offset else self.multipliers_at
         return last + (self.format.runs if self.format.runs > 1 else 0)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.codes_at + self.format.block * self.format.bits // 8
 
     @property
     def wide_block_bytes(self) -> int:

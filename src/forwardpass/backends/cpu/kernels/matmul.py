@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, Layout
-from forwardpass.backends.cpu.kernels.panels import PackedBlock, WideBlock
+from forwardpass.backends.cpu.kernels.panels import PackedBlock, UnpackingBlock, WideBlock
 from forwardpass.backends.cpu.kernels.streaming import (
-    MANY_ROWS,
     Trickle,
     interleaved,
     prefetch_ahead,
@@ -27,8 +26,9 @@ from forwardpass.jit.types import F32, I16, I32, U8
 from forwardpass.jit.values import Value, as_value, constant
 from forwardpass.quant.formats import Format
 
-Block = PackedBlock | WideBlock
+Block = PackedBlock | UnpackingBlock | WideBlock
 Cells = dict[tuple[int, int], Value]  # by (input row, vector of the panel)
+Strip = tuple[Value, Value]  # its first column, and its end
 _VECTORS = range(PANEL_VECTORS)
 
 
@@ -138,8 +138,8 @@ class _Product:
         place = column * self.blocks + index * self.layout.rows
         return PackedBlock(self.layout, self.weights + place * self.layout.block_bytes)
 
-    def _wide(self, column: Value, index: Value) -> WideBlock:
-        place = column * self.blocks + index * self.layout.rows
+    def _wide(self, strip: Strip, column: Value, index: Value) -> WideBlock:
+        place = (column - strip[0]) * self.blocks + index * self.layout.rows
         return WideBlock(self.layout, self.tile.scratch + place * self.layout.wide_block_bytes)
 
     def _inputs(self, row: Value, count: int) -> list[Pointer]:
@@ -149,46 +149,47 @@ class _Product:
         lanes = target().lanes
         return {(t, v): self.out.row(row + t) + column + v * lanes for t, v in _cells(count)}
 
-    def many_rows(self, end_row: Value) -> None:
-        """Unpacks a strip of panels once, then runs every whole tile over it."""
-        tile, layout, count = self.tile, self.layout, self.tile_rows
-        strip = strip_columns(self.blocks * layout.wide_block_bytes)
-        for first in loop(tile.first_column, tile.end_column, strip):
-            columns = minimum(strip, tile.end_column - first)
-            for column in loop(0, columns, layout.rows):
-                for index in loop(self.blocks):
-                    packed = self._packed(first + column, index)
-                    prefetch_ahead(packed.start, layout.block_bytes * layout.rows)
-                    self._wide(column, index).fill_from(packed)
-            chunk_bytes = layout.block_bytes * layout.rows * layout.chunk // layout.format.block
-            following = self._packed(first + columns, as_value(0)).start
-            upcoming = Trickle(following, chunk_bytes, (end_row - tile.first_row) // count)
-            for row in loop(tile.first_row, end_row, count):
-                inputs = self._inputs(row, count)
-                for column in loop(0, columns, layout.rows):
-                    totals = {
-                        c: Variable(self.zero, on_stack=_crowded(count)) for c in _cells(count)
-                    }
-                    for index in loop(self.blocks):
-                        _add_block(totals, self._wide(column, index), inputs, index, upcoming)
-                    for cell, place in self._results(row, count, first + column).items():
-                        place[0] = totals[cell].value
-
-    def few_rows(self, first_row: Value) -> None:
+    def few_rows(self) -> None:
         """Streams the packed panels from memory, several at a time."""
         tile = self.tile
-        for row in loop(first_row, tile.end_row):
+        for row in tile.rows():
             for column in tile.vectors():
                 self.out.row(row)[column] = self.zero
         sizes = (8, 6, 4, 3, 2, 1) if target().lanes == 16 else range(self.tile_rows, 0, -1)
         for panels in interleaved(tile, streams=4 if self.layout.format.block < 256 else 2):
-            for row, count in in_groups(first_row, tile.end_row, sizes):
+            for row, count in in_groups(tile.first_row, tile.end_row, sizes):
                 inputs = self._inputs(row, count)
                 for index in loop(self.blocks):
                     for column in panels():
                         results = self._results(row, count, column).items()
                         totals = {cell: Variable.at(place, self.zero) for cell, place in results}
                         _add_block(totals, self._packed(column, index), inputs, index)
+
+    def many_rows(self) -> None:
+        """The first rows unpack a strip of panels as they go, and the others read that copy."""
+        tile, layout, count = self.tile, self.layout, self.tile_rows
+        width = strip_columns(self.blocks * layout.wide_block_bytes)
+        chunk_bytes = layout.block_bytes * layout.rows * layout.chunk // layout.format.block
+        sizes = [size for size in (6, 4, 3, 2, 1) if size <= count]
+        for first in loop(tile.first_column, tile.end_column, width):
+            strip = first, minimum(first + width, tile.end_column)
+            self._cross(strip, tile.first_row, count, upcoming=None)
+            following = self._packed(strip[1], as_value(0)).start
+            upcoming = Trickle(following, chunk_bytes, (tile.end_row - tile.first_row - 1) // count)
+            for row, size in in_groups(tile.first_row + count, tile.end_row, sizes):
+                self._cross(strip, row, size, upcoming)
+
+    def _cross(self, strip: Strip, row: Value, count: int, upcoming: Trickle | None) -> None:
+        """Takes `count` rows across a strip. Those that fetch no upcoming one unpack this one."""
+        inputs = self._inputs(row, count)
+        for column in loop(*strip, self.layout.rows):
+            totals = {c: Variable(self.zero, on_stack=_crowded(count)) for c in _cells(count)}
+            for index in loop(self.blocks):
+                wide = self._wide(strip, column, index)
+                block = wide if upcoming else UnpackingBlock(self._packed(column, index), wide)
+                _add_block(totals, block, inputs, index, upcoming)
+            for cell, place in self._results(row, count, column).items():
+                place[0] = totals[cell].value
 
 
 @kernel
@@ -205,8 +206,8 @@ def matmul_quantized(
     """`width` is that of the inputs. The scratch must hold a strip, and at least one wide panel."""
     weights += tile.part * expert_bytes
     work = _Product(tile, out, x, weights, width // format.block, Layout(format, target()))
-    rows, rest = tile.end_row - tile.first_row, Variable(tile.first_row)
-    with when(rows >= MANY_ROWS):
-        rest.value = tile.end_row - rows % work.tile_rows
-        work.many_rows(rest.value)
-    work.few_rows(rest.value)
+    few = tile.end_row - tile.first_row <= 2 * work.tile_rows  # unpacking twice beats a copy
+    with when(few):
+        work.few_rows()
+    with when(~few):
+        work.many_rows()

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from forwardpass.backends.cpu.kernels.layout import Layout, panel_rows
-from forwardpass.backends.cpu.kernels.panels import place_in_plane
 from forwardpass.backends.cpu.kernels.tile import Matrix, in_groups
 from forwardpass.jit.control import loop
 from forwardpass.jit.kernel import BytePointer, Int, kernel
@@ -11,7 +10,7 @@ from forwardpass.jit.maths import minimum
 from forwardpass.jit.memory import Pointer
 from forwardpass.jit.tracing import target
 from forwardpass.jit.types import U8, U16, U32
-from forwardpass.jit.values import Value
+from forwardpass.jit.values import Value, constant
 from forwardpass.quant.formats import Format
 from forwardpass.quant.formats.description import EACH_BYTE, Block, StoredBlock
 from forwardpass.quant.types import TYPES
@@ -23,26 +22,19 @@ def _rows(source: Matrix, first: Value, count: int, rows: Value) -> list[Pointer
     return [source.row(minimum(first + i, rows - 1)).view(U8) for i in range(count)]
 
 
-def _code_words(layout: Layout, codes: Sequence[Value]) -> Iterator[Value]:
-    """A chunk's codes as the words of its planes."""
-    shifted = 0
-    for width in layout.planes:
-        words: dict[int, Value] = {}
-        for quad, code in enumerate(codes):
-            word, shift = place_in_plane(quad, width)
-            bits = ((code >> shifted) & (EACH_BYTE * ((1 << width) - 1))) << shift
-            words[word] = words[word] | bits if shift else bits
-        yield from words.values()
-        shifted += width
+def _code_words(layout: Layout, codes: Sequence[Value]) -> list[Value]:
+    """A chunk's codes, as it stores them."""
+    words = [constant(0, U32, _ROWS_AT_ONCE)] * (layout.chunk_bytes // 4)
+    for quad, pieces in zip(codes, layout.pieces, strict=True):
+        for piece in pieces:
+            words[piece.word] |= piece.stored(quad)
+    return words
 
 
 def _fields(layout: Layout, block: Block) -> Iterator[Value]:
     """Everything that a packed block holds, in order, each in its stored type."""
     format, quads = layout.format, layout.chunk // 4
     to_signed = 128 * EACH_BYTE if format.bits == 8 and not layout.bias else 0
-    for first in range(0, len(block.codes), quads):
-        for word in _code_words(layout, block.codes[first : first + quads]):
-            yield word ^ to_signed
     yield block.scale.to(U16 if format.scale_type == "half" else U8)
     if block.offset is not None:
         yield block.offset.to(U16)
@@ -52,6 +44,9 @@ def _fields(layout: Layout, block: Block) -> Iterator[Value]:
         multipliers = [low | (high << 4) for low, high in pairs]
     for multiplier in multipliers:
         yield multiplier.to(U8)
+    for first in range(0, len(block.codes), quads):
+        for word in _code_words(layout, block.codes[first : first + quads]):
+            yield word ^ to_signed
 
 
 @kernel

@@ -5,19 +5,12 @@
 
 from collections.abc import Iterator
 
-from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, Layout
-from forwardpass.jit.control import loop
+from forwardpass.backends.cpu.kernels.layout import Layout
 from forwardpass.jit.instructions import look_up_bytes
 from forwardpass.jit.maths import from_half
 from forwardpass.jit.memory import Index, Pointer
 from forwardpass.jit.types import F32, I8, I32, U8, U16, U32, Type
-from forwardpass.jit.values import Value, select
-from forwardpass.quant.formats.description import EACH_BYTE
-
-
-def place_in_plane(quad: int, width: int) -> tuple[int, int]:
-    """The word, and the shift within each of its bytes."""
-    return quad * width // 8, quad * width % 8
+from forwardpass.jit.values import Value, constant, select
 
 
 class _Block:
@@ -36,15 +29,10 @@ class PackedBlock(_Block):
 
     def operands(self, chunk: Value, quad: int, vector: Index) -> Value:
         """Each row's four levels plus the layout's bias, as the bytes of a U32."""
-        layout, fields, shifted = self.layout, [], 0
-        for width in layout.planes:
-            word, shift = place_in_plane(quad, width)
-            offset = chunk * layout.chunk_bytes + (layout.chunk * shifted // 8 + 4 * word)
-            bits = self._field(offset, vector, U32)
-            bits = bits >> shift - shifted if shift > shifted else bits << shifted - shift
-            fields.append(bits & (EACH_BYTE * ((1 << width) - 1) << shifted))
-            shifted += width
-        codes = fields[0] if len(fields) == 1 else fields[0] | fields[1]
+        layout, codes = self.layout, constant(0, U32, self.layout.isa.lanes)
+        first = chunk * layout.chunk_bytes + layout.codes_at
+        for piece in layout.pieces[quad]:
+            codes |= piece.read(self._field(first + 4 * piece.word, vector, U32))
         if not self.format.table:
             return codes
         table = [level + layout.bias for level in self.format.table]
@@ -52,9 +40,9 @@ class PackedBlock(_Block):
 
     def scale(self, vector: Index) -> Value:
         if self.format.scale_type == "exponent":  # 2 ** (e - 128), subnormal for e < 2
-            e = self._field(self.layout.scale_at, vector, U8).to(I32)
+            e = self._field(0, vector, U8).to(I32)
             return select(e < 2, (e + 1) << 21, (e - 1) << 23).view(F32)
-        return from_half(self._field(self.layout.scale_at, vector, U16)) * self.format.unit
+        return from_half(self._field(0, vector, U16)) * self.format.unit
 
     def multiplier(self, run: Index, vector: Index) -> Value:
         """I32; where sums are 16-bit pairs, it is in both halves."""
@@ -79,38 +67,51 @@ class PackedBlock(_Block):
 class WideBlock(_Block):
     """Unpacked into a thread's scratch memory, so that many rows of inputs share the unpacking."""
 
-    def _operands_at(self, chunk: Value, quad: int) -> Value:
+    def keep(self, offset: Index, vector: Index, field: Value) -> Value:
+        self._place(offset, vector, field.type)[0] = field
+        return field
+
+    def operands_at(self, chunk: Value, quad: int) -> Value:
         return chunk * self.layout.chunk + 4 * quad
 
-    def _multiplier_at(self, run: Index) -> Index:
+    def multiplier_at(self, run: Index) -> Index:
         return self.format.block + 4 + 4 * run
 
-    def _offset_at(self, run: Index) -> Index:
+    def offset_at(self, run: Index) -> Index:
         return self.layout.wide_block_bytes - 4 * self.format.runs + 4 * run
 
     def operands(self, chunk: Value, quad: int, vector: Index) -> Value:
-        return self._field(self._operands_at(chunk, quad), vector, U32)
+        return self._field(self.operands_at(chunk, quad), vector, U32)
 
     def scale(self, vector: Index) -> Value:
         return self._field(self.format.block, vector, F32)
 
     def multiplier(self, run: Index, vector: Index) -> Value:
-        return self._field(self._multiplier_at(run), vector, I32)
+        return self._field(self.multiplier_at(run), vector, I32)
 
     def offsets(self, vector: Index) -> Iterator[Value]:
         for run in range(self.format.runs * self.format.has_offset):
-            yield self._field(self._offset_at(run), vector, F32)
+            yield self._field(self.offset_at(run), vector, F32)
 
-    def fill_from(self, packed: PackedBlock) -> None:
-        format, vectors = self.format, range(PANEL_VECTORS)
-        for chunk in loop(format.block // self.layout.chunk):
-            for v in vectors:
-                quads = [packed.operands(chunk, q, v) for q in range(self.layout.chunk // 4)]
-                for quad, operands in enumerate(quads):
-                    self._place(self._operands_at(chunk, quad), v, U32)[0] = operands
-        for v in vectors:
-            self._place(format.block, v, F32)[0] = packed.scale(v)
-            for run in range(format.runs if format.runs > 1 else 0):
-                self._place(self._multiplier_at(run), v, I32)[0] = packed.multiplier(run, v)
-            for run, offset in enumerate(packed.offsets(v)):
-                self._place(self._offset_at(run), v, F32)[0] = offset
+
+class UnpackingBlock:
+    """Reads a packed block, and leaves what it read in a wide one."""
+
+    def __init__(self, packed: PackedBlock, wide: WideBlock) -> None:
+        self.layout, self.format, self.start = packed.layout, packed.format, packed.start
+        self._packed, self._wide = packed, wide
+
+    def operands(self, chunk: Value, quad: int, vector: Index) -> Value:
+        operands = self._packed.operands(chunk, quad, vector)
+        return self._wide.keep(self._wide.operands_at(chunk, quad), vector, operands)
+
+    def scale(self, vector: Index) -> Value:
+        return self._wide.keep(self.format.block, vector, self._packed.scale(vector))
+
+    def multiplier(self, run: Index, vector: Index) -> Value:
+        multiplier = self._packed.multiplier(run, vector)
+        return self._wide.keep(self._wide.multiplier_at(run), vector, multiplier)
+
+    def offsets(self, vector: Index) -> Iterator[Value]:
+        for run, offset in enumerate(self._packed.offsets(vector)):
+            yield self._wide.keep(self._wide.offset_at(run), vector, offset)
