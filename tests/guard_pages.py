@@ -14,9 +14,12 @@ import numpy as np
 from kernel_cases import CASES, Trial, matrix_cases
 from kernel_rig import EVERY_ISA
 
-from forwardpass.backends.cpu import memory, program, runner, team, weights
+from forwardpass.backends.cpu import logit_row, memory, program, runner, team, weights
 from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.jit import kernel
+from forwardpass.jit.isa import host_isa
+from forwardpass.quant import encode
+from forwardpass.quant.types import TYPES
 
 # A view may start at any column, so its last vectors can end this far past a buffer of activations.
 # Nothing else gets any slack.
@@ -59,7 +62,7 @@ class _GuardedNumpy:
 
     def __getattr__(self, name):
         found = getattr(np, name)
-        if name in ("arange", "array", "ascontiguousarray", "empty", "full", "ones", "zeros"):
+        if name in ("arange", "array", "ascontiguousarray", "empty", "full", "ones", "pad"):
             return lambda *arguments, **options: guarded(found(*arguments, **options))
         return found
 
@@ -95,6 +98,7 @@ def install():
     for name, module in list(sys.modules.items()):
         if name.startswith("forwardpass.backends.cpu.") and ".kernels" not in name:
             module.np, module.allocate = _GuardedNumpy(), allocate
+    encode.np = _GuardedNumpy()
     program._place_buffers, runner.pack_all = _place_apart, _pack_apart
     program.to_word = kernel.to_word = _only_guarded
     team.round_up = lambda size, _: -(-size // 64) * 64  # whole pages of scratch would hide a lot
@@ -108,6 +112,22 @@ def check_poison():
     _stretches.clear()
 
 
+def sample_rows(rng):
+    for size in (1, 255, 256, 257, int(rng.integers(2000, 40_000))):
+        row = logit_row.CpuLogitRow(size)
+        row.logits[:] = rng.normal(0, rng.choice([0, 0.01, 5]), size).round(rng.choice([0, 9]))
+        row.mask(np.packbits(np.append(True, rng.random(size - 1) < 0.9), bitorder="little"))
+        row.weigh(row.best(), 0.7)
+        floor = row.floor_for_share(row.floor_for_count(1e-37, int(rng.integers(1, 900))), 0.9)
+        assert all(row.weights[row.draw(floor, point)] >= floor for point in (0, 1 - 2**-53))
+
+
+def quantize_rows(rng):
+    for type in ("Q4_0", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
+        columns = TYPES[type].block_size * int(rng.integers(1, 12))
+        encode.from_float32(rng.normal(size=(int(rng.integers(1, 4)), columns)), type)
+
+
 def main(isa, seeds, *types):
     faulthandler.enable()
     install()
@@ -116,6 +136,11 @@ def main(isa, seeds, *types):
             print(f"{name}, seed {seed}", flush=True)
             trial = Trial(make_case, seed)
             trial.check(trial.run(isa=EVERY_ISA[isa], threads=1 + seed % 3))
+            check_poison()
+    for task in (sample_rows, quantize_rows) if isa == host_isa().name else ():
+        for seed in range(int(seeds)):
+            print(f"{task.__name__}, seed {seed}", flush=True)
+            task(np.random.default_rng(seed))
             check_poison()
     print("all in bounds")
 

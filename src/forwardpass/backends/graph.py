@@ -6,7 +6,7 @@ Generated code checks no bounds, so this is where every shape is checked.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
@@ -214,6 +214,16 @@ def head_page_bytes(head_size: int, kv: KVType) -> int:
     return PAGE_SIZE * head_size * (4 if kv == "f32" else 2)
 
 
+def pool_layers(nodes: Sequence[Node], kv: KVType) -> dict[int | None, dict[Node, int]]:
+    """Layers with one window share a pool of pages. By window: each layer's bytes in a page."""
+    pools: dict[int | None, dict[Node, int]] = {}
+    for node in nodes:
+        if node.op == "remember":
+            size = 2 * node.width // node.head_size * head_page_bytes(node.head_size, kv)
+            pools.setdefault(node.settings["window"], {})[node] = size
+    return pools
+
+
 @dataclass(frozen=True)
 class Survey:
     layout: StateLayout
@@ -226,13 +236,8 @@ def survey(forward: Forward, kv: KVType) -> Survey:
     """What a model needs and offers. Reads no tensor data."""
     recorder = Recorder()
     logits = forward(recorder)
-    page_bytes: dict[int | None, int] = {}
-    for node in recorder.nodes:
-        if node.op == "remember":
-            size = 2 * node.width // node.head_size * head_page_bytes(node.head_size, kv)
-            window = node.settings["window"]
-            page_bytes[window] = page_bytes.get(window, 0) + size
-    pools = tuple(Pool(window, size) for window, size in page_bytes.items())
+    layers = pool_layers(recorder.nodes, kv)
+    pools = tuple(Pool(window, sum(sizes.values())) for window, sizes in layers.items())
     state_bytes = 4 * sum(node.settings.get("state", 0) for node in recorder.nodes)
     weights = dict.fromkeys(w for node in recorder.nodes if (w := node.settings.get("weight")))
     return Survey(StateLayout(pools, state_bytes), recorder.taps, tuple(weights), logits.width)

@@ -60,7 +60,7 @@ class Stage:
         return min(most, few), min(most, _STRIPS_PER_THREAD * threads)
 
 
-def group(calls: list[Call | Watch], fuse: bool) -> list[Stage | Watch]:
+def group_into_stages(calls: list[Call | Watch], fuse: bool) -> list[Stage | Watch]:
     stages: list[Stage | Watch] = []
     for call in calls:
         if isinstance(call, Watch):

@@ -6,14 +6,13 @@ import numpy as np
 
 from forwardpass.arrays import Bytes, Floats
 from forwardpass.backends.cpu.kernels import vocabulary as kernels
-
-_LINE = 64  # bytes in a cache line
+from forwardpass.backends.cpu.memory import allocate
 
 
 class CpuLogitRow:
     def __init__(self, size: int) -> None:
         self._size = padded = -(-size // kernels.BLOCK) * kernels.BLOCK
-        self._buffers = logits, weights, spare = _aligned(3, padded)
+        self._buffers = logits, weights, spare = [_floats(padded) for _ in range(3)]
         logits.fill(-np.inf)  # so that the padding is never picked
         self.logits, self.weights = logits[:size], weights[:size]
         self._allowed = np.zeros(padded // 8, np.uint8)
@@ -48,10 +47,8 @@ class CpuLogitRow:
         return self._draw(*self._searched, _bits(floor), _bits(point))
 
 
-def _aligned(rows: int, width: int) -> Floats:
-    memory = np.zeros(rows * width + _LINE // 4, np.float32)
-    start = -memory.ctypes.data % _LINE // 4
-    return memory[start : start + rows * width].reshape(rows, width)
+def _floats(count: int) -> Floats:
+    return allocate(4 * count).view(np.float32)
 
 
 def _bits(number: float) -> int:

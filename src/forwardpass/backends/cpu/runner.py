@@ -6,7 +6,7 @@ from typing import cast
 
 from forwardpass.arrays import Floats
 from forwardpass.backends.cpu.batch import Batch
-from forwardpass.backends.cpu.fusion import group
+from forwardpass.backends.cpu.fusion import group_into_stages
 from forwardpass.backends.cpu.lowering import lower
 from forwardpass.backends.cpu.lowering.plan import Resources
 from forwardpass.backends.cpu.passes import drop_rows_early
@@ -106,4 +106,5 @@ class CpuRunner:
         if new := [tensor for tensor in matrices if tensor not in shared.weights]:
             shared.weights.update(pack_all(new, shared.isa, self._threads))
         plan = lower(drop_rows_early(recorder.nodes), shared, sorted(recorder.adapters))
-        return Program(group(plan.calls, self._fuse), plan.views[logits], self._threads)
+        stages = group_into_stages(plan.calls, self._fuse)
+        return Program(stages, plan.views[logits], self._threads)

@@ -8,7 +8,7 @@ import numpy as np
 from forwardpass.arrays import Bytes, Floats, Ints
 from forwardpass.backends.cpu.kernels.tile import COLUMN_GRAIN, round_up
 from forwardpass.backends.cpu.memory import allocate
-from forwardpass.backends.graph import Node, head_page_bytes
+from forwardpass.backends.graph import Node, pool_layers
 from forwardpass.backends.step import Capacity, KVType
 
 _POSITIONS_AT_ONCE = 256
@@ -46,17 +46,14 @@ class SequenceState:
     """`layers` and `slots` are in the order in which the pass meets them."""
 
     def __init__(self, nodes: Sequence[Node], capacity: Capacity, kv: KVType) -> None:
-        memories = [node for node in nodes if node.op == "remember"]
-        windows = dict.fromkeys(node.settings["window"] for node in memories)
         self.pools: list[Bytes] = []
         layers = {}
-        for pool, (window, count) in enumerate(zip(windows, capacity.pages, strict=True)):
-            members = [node for node in memories if node.settings["window"] == window]
-            sizes = [2 * n.width // n.head_size * head_page_bytes(n.head_size, kv) for n in members]
-            memory, views = _side_by_side(sizes, count)
+        for members, count in zip(pool_layers(nodes, kv).values(), capacity.pages, strict=True):
+            memory, views = _side_by_side(list(members.values()), count)
+            for node, view in zip(members, views, strict=True):
+                layers[node] = LayerPages(len(self.pools), view)
             self.pools.append(memory)
-            layers.update({n: LayerPages(pool, v) for n, v in zip(members, views, strict=True)})
-        self.layers = [layers[node] for node in memories]
+        self.layers = [layers[node] for node in nodes if node in layers]
         sizes = [_slot_bytes(node) for node in nodes if "state" in node.settings]
         self.slots = _side_by_side(sizes, capacity.states)[1] if sizes else []
         self.position_tables: dict[Callable[[Ints], Floats], PositionTable] = {}
