@@ -6,6 +6,7 @@ import tiny
 from json_schemas import array, record, text, whole
 from scripted import scripted
 from support import shared
+from text.samples import CHATML
 
 from forwardpass import Sampling
 from forwardpass.llm.facade import service_of
@@ -194,3 +195,13 @@ def test_a_model_that_babbles_still_calls_and_answers_in_every_dialect(template)
     for reply in llm.chat("?", json_schema=schema, **options):
         assert reply.finish_reason == "stop", llm.tokenizer.decode(reply.token_ids)
         jsonschema.validate(reply.parsed, schema)
+
+
+def test_after_results_the_model_is_asked_for_what_the_grammar_allows():
+    reply = scripted(call("f", "{}")).chat("?", tools=[tool("f")])
+    history = [{"role": "user", "content": "?"}, reply.message, {"role": "tool", "content": "1"}]
+    render = scripted(chat_template=CHATML).render
+    assert "in your own words" in render(history, tools=[tool("f")])
+    for constraint in ({"json_object": True}, {"json_schema": N_SCHEMA}):
+        prompt = render(history, tools=[tool("f")], **constraint)
+        assert "as JSON" in prompt and "in your own words" not in prompt

@@ -6,6 +6,7 @@ FORWARDPASS_TOOL_MODEL=HuggingFaceTB/SmolLM2-1.7B-Instruct pytest tests/server/t
 import json
 import os
 
+import pydantic
 import pytest
 from serving import serve
 
@@ -53,3 +54,25 @@ def test_streamed_responses(client):
     answer = respond(QUESTION, call, result)
     assert [item.type for item in answer.output] == ["message"]
     assert "17" in answer.output_text
+
+
+def test_an_answer_under_a_schema_ends_the_exchange(client):
+    class Weather(pydantic.BaseModel):
+        city: str
+        celsius: int
+
+    function = {"name": "get_weather", "arguments": '{"city": "Paris"}'}
+    calls = [{"id": "a", "type": "function", "function": function}]
+    reply = client.chat.completions.parse(
+        model="any",
+        messages=[
+            QUESTION,
+            {"role": "assistant", "tool_calls": calls},
+            {"role": "tool", "tool_call_id": "a", "content": RESULT},
+        ],
+        tools=[{"type": "function", "function": {**WEATHER, "strict": True}}],
+        response_format=Weather,
+        temperature=0,
+        max_tokens=80,
+    )
+    assert reply.choices[0].message.parsed == Weather(city="Paris", celsius=17)

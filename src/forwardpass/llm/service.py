@@ -83,6 +83,7 @@ class Service:
             variables=request.template_variables,
             date=request.date,
             answer_grammar=answer_grammar,
+            json_answer=constraint_of(request.sampling) in ("json_schema", "json_object"),
             context=context,
         )
 

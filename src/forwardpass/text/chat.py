@@ -49,13 +49,15 @@ class ChatFormat:
         variables: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
         answer_grammar: str | None = None,
+        json_answer: bool = False,
         context: int | None = None,  # refuses a prompt that is far longer
     ) -> Prompt:
         """A last message from the assistant is continued. `answer_grammar` holds the content."""
         offer = read_offer(tools, tool_choice, parallel_tool_calls)
         writer = self._tool_writer if offer.tools else self._writer
         variables = _read_variables(variables, thinking)
-        history, text, start = writer.write(read_messages(messages), offer, variables, date)
+        turns = read_messages(messages)
+        history, text, start = writer.write(turns, offer, variables, date, json_answer)
         if thinking is False:
             text, start = writer.skip_reasoning(text, start)
 

@@ -44,6 +44,7 @@ class PromptWriter:
         offer: Offer,
         variables: Mapping[str, Any],
         date: datetime.date | None,
+        json_answer: bool,
     ) -> tuple[str, str, Start]:
         """The text of the history, the text of the whole prompt, and where that leaves off."""
         messages = [self._prepared(message) for message in messages]
@@ -52,7 +53,7 @@ class PromptWriter:
         continued = last["role"] == "assistant" and "tool_calls" not in last
         if continued and not last["content"] and len(messages) > 1:
             messages, continued = messages[:-1], False
-        messages, tools = self.dialect.present(messages, tools)
+        messages, tools = self.dialect.present(messages, tools, json_answer)
         variables = map_strings(variables, self._guard_own)
         render = partial(self._render, tools=tools or None, variables=variables, date=date)
         whole = partial(render, add_generation_prompt=not continued)

@@ -45,9 +45,11 @@ class Dialect(ABC):
         )
 
     def present(
-        self, messages: list[Message], tools: list[dict[str, Any]]
+        self, messages: list[Message], tools: list[dict[str, Any]], json_answer: bool
     ) -> tuple[list[Message], list[dict[str, Any]]]:
-        """The messages and tools to give to the template."""
+        """The messages and tools to give to the template. With `json_answer`, a schema holds the
+        answer.
+        """
         return messages, tools
 
     def write_calls(self, calls: Sequence[dict[str, Any]]) -> str:

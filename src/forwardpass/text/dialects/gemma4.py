@@ -38,7 +38,7 @@ class Gemma4(Dialect):
         return lark.repeated(call, lark.markup(self.opener), offer.parallel)
 
     def present(
-        self, messages: list[Message], tools: list[dict[str, Any]]
+        self, messages: list[Message], tools: list[dict[str, Any]], json_answer: bool
     ) -> tuple[list[Message], list[dict[str, Any]]]:
         """The template prints a call's text after its results and ends the turn there, with no
         prompt for a reply. So while the turn goes on, that text is shown as reasoning.

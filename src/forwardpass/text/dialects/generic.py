@@ -30,13 +30,18 @@ Once you have the results, or if no tool is needed, answer in plain words."""
 
 # Without this, small models often just repeat their call.
 _AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in your own words."
+# A schema forbids those words, and a model that is asked for them takes the way left open: a call.
+_AFTER_RESULTS_JSON = (
+    "\n\nIf that is enough, call no more tools: reply with only the answer, as JSON."
+)
 
 
 class Generic(Hermes):
     def present(
-        self, messages: list[Message], tools: list[dict[str, Any]]
+        self, messages: list[Message], tools: list[dict[str, Any]], json_answer: bool
     ) -> tuple[list[Message], list[dict[str, Any]]]:
-        messages = tools_as_text(messages, self.write_calls, _AFTER_RESULTS)
+        note = _AFTER_RESULTS_JSON if json_answer else _AFTER_RESULTS
+        messages = tools_as_text(messages, self.write_calls, note)
         if not tools:
             return messages, []
         instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))

@@ -71,7 +71,7 @@ class Harmony(Dialect):
         return f"{lark.markup(self.answer_header)} {lark.text_without(_ENDS[0])} | {calls}"
 
     def present(
-        self, messages: list[Message], tools: list[dict[str, Any]]
+        self, messages: list[Message], tools: list[dict[str, Any]], json_answer: bool
     ) -> tuple[list[Message], list[dict[str, Any]]]:
         """The template fails on a tool with no description."""
         return messages, [{**t, "function": {"description": "", **t["function"]}} for t in tools]
