@@ -166,7 +166,9 @@ def test_a_dropped_engine_is_freed_at_once():
 
 
 SCRIPT = """
-import os, sys, threading
+import atexit, os, sys, threading
+daemons = []
+atexit.register(lambda: [thread.join() for thread in daemons])  # after the engines have closed
 import tiny
 from engine_fakes import Picker, answer
 from forwardpass.checkpoint.open import open_checkpoint
@@ -201,6 +203,9 @@ forked.set()
 
 endless = Picker(10**9)
 first.run_in_background(first.submit(Job([1], [endless], overflow="shift")))
+waited_for = first.submit(Job([2], [Picker(10**9)], overflow="shift"))
+daemons.append(threading.Thread(target=first.wait, args=[waited_for], daemon=True))
+daemons[0].start()
 answer(first, [1], 20)
 """
 

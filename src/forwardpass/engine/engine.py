@@ -48,6 +48,7 @@ class Engine:
         self.model.check(job)
         with self._lock:
             if self._closing:
+                _leave_if_exiting()
                 raise EngineError(str(self._closing))
             self._stepper.arrivals.append(job)
         return job
@@ -66,6 +67,7 @@ class Engine:
             self.cancel(job)
             raise
         if job.done and job.error:
+            _leave_if_exiting()
             raise job.error
 
     def run_in_background(self, job: Job) -> None:
@@ -174,11 +176,19 @@ class Engine:
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_exiting = threading.Event()
+
+
+def _leave_if_exiting() -> None:
+    """A daemon thread whose request the exit cuts short should end without a traceback."""
+    if _exiting.is_set() and threading.current_thread().daemon:
+        raise SystemExit
 
 
 @atexit.register
 def _close_all() -> None:
     """No step may still be running when the interpreter frees its buffers."""
+    _exiting.set()
     for engine in list(_engines):
         engine.close()
 
