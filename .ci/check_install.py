@@ -1,9 +1,9 @@
 """Installs the project as users do, then runs the main job and fetches the chat page.
 
-    python .ci/check_install.py wheel|git [OPTIONS FOR RUN AND SERVE]
+    python .ci/check_install.py wheel|git|transformers [OPTIONS FOR RUN AND SERVE]
 
 It uses a fresh virtual environment outside the checkout, with no compiler on the PATH. `git`
-installs the last commit.
+installs the last commit, and `transformers` the wheel beside that package.
 """
 
 import os
@@ -20,6 +20,7 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 
 
 def main(source, *options):
+    assert source in ("wheel", "git", "transformers"), __doc__
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         venv.create("venv", symlinks=True, with_pip=True)
@@ -28,10 +29,19 @@ def main(source, *options):
         os.environ |= {"PATH": str(programs), "FORWARDPASS_CACHE": f"{folder}/cache"}
         os.environ.pop("PYTHONPATH", None)
 
-        target = {"wheel": build_wheel, "git": lambda: f"git+{CHECKOUT.as_uri()}"}[source]()
-        subprocess.run(["pip", "install", "--quiet", "--no-compile", target], check=True)
+        if source == "transformers":
+            install("transformers")
+        install(f"git+{CHECKOUT.as_uri()}" if source == "git" else build_wheel())
+        subprocess.run(["pip", "check"], check=True)
+        if source == "transformers":
+            both = "from transformers import AutoTokenizer; from forwardpass import LLM"
+            subprocess.run(["python", "-c", both], check=True)
         check_answer(options)
         check_page(options)
+
+
+def install(target):
+    subprocess.run(["pip", "install", "--quiet", "--no-compile", target], check=True)
 
 
 def build_wheel():
