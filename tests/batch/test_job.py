@@ -188,6 +188,19 @@ def test_an_output_with_a_line_taken_out_is_refused(job):
     assert "line 1" in job.run().error
 
 
+def test_overwrite_loses_nothing_if_the_job_cannot_start(job):
+    before = job.results(numbered(3))
+    assert "top_p" in job.run("--overwrite", "--top-p=2").error
+    assert read_lines(job.output) == before
+
+
+def test_an_output_name_that_promises_something_else(job, monkeypatch):
+    monkeypatch.chdir(job.source.parent)
+    write_lines(job.source, numbered(1))
+    assert "must be a file" in job.run("-o", "-").error
+    assert "JSON Lines" in job.run("-o", "out.csv").err
+
+
 def test_the_input_is_never_the_output(job):
     write_lines(job.source, numbered(1))
     assert "is the input" in job.run("-o", job.source, "--overwrite").error

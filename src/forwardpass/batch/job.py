@@ -1,5 +1,6 @@
 """A whole job: which rows are left, and where their results go."""
 
+import logging
 from collections.abc import Generator, Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +19,10 @@ from forwardpass.llm.facade import LLM, service_of
 def open_output(
     path: Path, source: Source, settings: dict[str, Any], defaults: Defaults, overwrite: bool
 ) -> Output:
+    if str(path) == "-":
+        raise RequestError("the output must be a file, so that the job can resume: name one")
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        logging.getLogger("forwardpass").warning(f"{path} will hold JSON Lines, despite its name.")
     if path.exists() and path.samefile(source.path):
         raise RequestError(f"{path} is the input: choose another output")
     return Output(path, job_name(source.digest, settings, asdict(defaults)), overwrite)

@@ -19,11 +19,13 @@ class Output:
             raise RequestError(f"{path} is not a file, so a job could not resume from it")
         self.path, self.job = path, job
         self.rows = self.failed = 0
+        self._overwrite = overwrite
         self._synced = time.monotonic()
         self._file = path.open("a+b")
         try:
             self._lock()
-            self._file.truncate(0 if overwrite else self._count_finished())
+            if not overwrite:
+                self._file.truncate(self._count_finished())
         except BaseException:
             self._file.close()
             raise
@@ -73,6 +75,8 @@ class Output:
         return True
 
     def append(self, result: Json) -> None:
+        if self._overwrite and not self.rows:  # only now: a job that can't start loses nothing
+            self._file.truncate(0)
         line = json.dumps({"job": self.job, "row": self.rows + 1, **result}, ensure_ascii=False)
         self._file.write(line.encode(errors="backslashreplace") + b"\n")
         self._file.flush()

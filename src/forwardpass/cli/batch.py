@@ -74,7 +74,7 @@ def batch(
                     output.append(result)
                     show(output.rows)
     rate = (output.rows - before) / (time.monotonic() - start)
-    speed = f", {rate:,.1f} rows/s" if rate else ""
+    speed = f", {rate:,.{1 if rate >= 1 else 3}f} rows/s" if rate else ""
     terminal.aside(
         f"{output.rows:,} results in {output_path}, {output.failed:,} of them errors{speed}"
     )
