@@ -42,6 +42,21 @@ def test_health_and_the_page_need_no_key(server):
     assert server.send("/page/../settings.py").status == 404
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "status", "advice"),
+    [
+        ("/v1/chat/completions", None, 405, "with POST"),
+        ("/chat/completions", {}, 404, "end the client's base URL with /v1"),
+        ("/v1/v1/messages", {}, 404, "leave /v1 out"),
+        ("/v1", None, 404, "the chat page is at /"),
+        ("/v1/completions", {"prompt": "Hi", "temprature": 0}, 400, "did you mean temperature?"),
+    ],
+)
+def test_a_beginners_slip_gets_advice(server, path, body, status, advice):
+    reply = server.send(path, body)
+    assert reply.status == status and advice in reply.json["error"]["message"]
+
+
 def test_both_packages_understand_a_wrong_key(server):
     stranger = Client(server.port, "wrong")
     with pytest.raises(openai.AuthenticationError) as refusal:

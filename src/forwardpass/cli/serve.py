@@ -60,8 +60,19 @@ def _read_adapters(
     callback=_read_adapters,
     help="Also serve this LoRA adapter, as the model NAME. Repeatable.",
 )
-@click.option("--host", default="127.0.0.1", help="The address to listen on; 0.0.0.0 is all.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option(
+    "--host",
+    metavar="ADDRESS",
+    default="127.0.0.1",
+    help="The address to listen on; 0.0.0.0 is all.",
+)
+@click.option(
+    "--port",
+    metavar="PORT",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    help="0 takes a free one.",
+)
 @option_group(
     "access",
     api_key=click.option(
@@ -87,6 +98,7 @@ def _read_adapters(
     ),
     max_queue=click.option(
         "--max-queue",
+        metavar="N",
         type=POSITIVE,
         default=ServerSettings.max_queue,
         help="The most answers in progress; more get status 429.",
@@ -125,5 +137,8 @@ def serve(
         if not (access["api_key"] or listening.is_loopback(listener)):
             terminal.aside("Anyone who can reach this machine can use the model: see --api-key.")
         url = listening.url_of(listener)
-        terminal.write(f"Serving {name}\n  chat page  {url}\n  OpenAI API {url}/v1\n")
+        terminal.write(
+            f"Serving {name}\n  chat page     {url}\n"
+            f"  OpenAI API    {url}/v1\n  Anthropic API {url}\n"
+        )
         listening.run(app, listener)

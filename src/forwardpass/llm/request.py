@@ -2,7 +2,7 @@
 
 import datetime
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -69,13 +69,25 @@ _REQUEST_KEYWORDS = {
     *("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables", "date"),
 }
 KEYWORDS = frozenset(_SAMPLING_KEYWORDS | _REQUEST_KEYWORDS)
+# What users of other libraries try first.
+_FOREIGN_KEYWORDS = {
+    "system": 'start the messages with {"role": "system", "content": ...}',
+    "stream": "call stream_chat or stream_generate",
+    "response_format": "use json_schema or json_object",
+    "do_sample": "temperature=0 always picks the best token",
+}
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    return f"did you mean {close[0]}?" if close else None
 
 
 def from_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], **input: Any) -> Request:
     """Sorts the library's keywords into the request and its sampling, which they override."""
     for name in keywords.keys() - KEYWORDS:
-        close = difflib.get_close_matches(name, KEYWORDS, n=1)
-        hint = f"did you mean {close[0]}?" if close else "see the fields of Sampling"
+        hint = _FOREIGN_KEYWORDS.get(name) or did_you_mean(name, KEYWORDS)
+        hint = hint or "see the fields of Sampling"
         raise RequestError(f"there is no option {name}: {hint}", name)
     if not isinstance(sampling, Sampling | None):
         raise RequestError(f"sampling must be a Sampling, not {sampling!r:.80}", "sampling")

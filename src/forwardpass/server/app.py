@@ -90,10 +90,18 @@ def _add_status_routes(app: FastAPI, service: Service, metrics: Metrics) -> None
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    route = f"{request.method} {request.scope['path']:.80}"
-    message = (
-        f"there is no {route}: the routes are GET /v1/models and POST {', '.join(POST_ROUTES)}"
-    )
+    path = request.scope["path"]
+    message = f"there is no {request.method} {path:.80}: {_advice(path)}"
     response = error_response(Refusal(error.status_code, message), request)
     response.headers.update(error.headers or {})
     return response
+
+
+def _advice(path: str) -> str:
+    if path in POST_ROUTES:
+        return "send JSON with POST"
+    if f"/v1{path}" in (*POST_ROUTES, "/v1/models"):  # OpenAI's clients add no /v1
+        return f"it is /v1{path}, so end the client's base URL with /v1"
+    if path.startswith("/v1/v1/"):  # and Anthropic's do
+        return "leave /v1 out of the client's base URL"
+    return f"the chat page is at /, and the API is GET /v1/models and POST {', '.join(POST_ROUTES)}"

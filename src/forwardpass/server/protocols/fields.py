@@ -1,12 +1,13 @@
 """Checks the fields of a body. None is ignored unless it is listed as changing nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 import pydantic_core
 
 from forwardpass.errors import RequestError
+from forwardpass.llm.request import did_you_mean
 from forwardpass.server.settings import MAX_SCHEMA_BYTES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Fields(pydantic.BaseModel):
         except pydantic.ValidationError as invalid:
             # A union fails once for each of its members: the deepest came nearest to fitting.
             error = max(invalid.errors(), key=lambda error: len(error["loc"]))
-            raise _as_request_error(error, body) from None
+            raise _as_request_error(error, body, cls.model_fields) from None
 
 
 class History(Fields):
@@ -52,11 +53,15 @@ class History(Fields):
     model_config = pydantic.ConfigDict(extra="ignore")
 
 
-def _as_request_error(error: pydantic_core.ErrorDetails, body: Any) -> RequestError:
+def _as_request_error(
+    error: pydantic_core.ErrorDetails, body: Any, known: Iterable[str]
+) -> RequestError:
     field = _path(error, body) or "body"
+    is_top_level = len(error["loc"]) == 1
+    guess = did_you_mean(field, known) if is_top_level else None
     context = error.get("ctx", {})
     problem = {
-        "extra_forbidden": " is not supported: leave it out",
+        "extra_forbidden": " is not supported: leave it out" + (f", or {guess}" if guess else ""),
         "missing": " is required",
         "model_type": " must be an object",
         "value_error": f" {context.get('error')}",
