@@ -120,7 +120,7 @@ def nested(depth):
         ("regex", "(a", "unclosed group"),
         ("regex", "(?=a)b", "look-around"),
         ("grammar", "start: missing", "missing"),
-        ("grammar", "root ::= (", "grammar"),
+        ("grammar", "root ::= (", "at line 1"),
         ("logit_bias", {tiny.VOCAB_SIZE: 1}, str(tiny.VOCAB_SIZE)),
         ("tools", [{"type": "function"}], "tools"),
         ("tool_choice", "required", "tool"),

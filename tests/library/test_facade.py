@@ -285,3 +285,20 @@ def test_a_recurrent_model_reuses_the_history_although_the_template_rewrites_the
         first = llm.chat(history, SEEDED, reasoning_budget=5, thinking=True)
         history += [first.message, {"role": "user", "content": "and?"}]
         assert llm.chat(history, SEEDED, reasoning_budget=5).usage.cached_tokens > 100
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda llm: llm.chat("hi", system="Be brief"), '"role": "system"'),
+        (lambda llm: llm.chat("hi", stream=True), "stream_chat"),
+        (lambda llm: llm.chat("hi", max_new_tokens=1), "did you mean max_tokens"),
+        (lambda llm: llm.generate(["hi", "ho"]), "generate_batch"),
+        (lambda llm: llm.generate_batch(["hi", "hi " * 900]), "at index 1 of the batch.*context"),
+        (lambda llm: llm.logits("hi"), "tokenizer.encode"),
+        (lambda llm: llm.tokenizer.decode(5), "a list of token ids"),
+    ],
+)
+def test_a_beginners_slip_gets_advice(llm, call, advice):
+    with pytest.raises(fp.ForwardPassError, match=advice):
+        call(llm)

@@ -13,6 +13,7 @@ from forwardpass.inspection.recording import MEMORY_LIMIT, Selection
 from forwardpass.inspection.trace import Trace
 from forwardpass.llm import loading
 from forwardpass.llm.loading import Adapters, Source
+from forwardpass.llm.prepared import Prepared
 from forwardpass.llm.progress import batch_progress
 from forwardpass.llm.request import Conversation, Message, Prompt, Request, from_keywords
 from forwardpass.llm.results import Completion
@@ -189,7 +190,14 @@ class LLM:
         return f"<LLM {self.name}, context {self.context}>"
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
-        batch = [self._service.prepare(request) for request in requests]
+        batch: list[Prepared] = []
+        try:
+            for request in requests:
+                batch.append(self._service.prepare(request))
+        except RequestError as error:
+            if len(requests) == 1:
+                raise
+            raise type(error)(f"at index {len(batch)} of the batch: {error}", error.field) from None
         with batch_progress(len(batch)) as on_progress:
             return self._service.complete_all(batch, on_progress)
 

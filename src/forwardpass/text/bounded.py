@@ -129,8 +129,10 @@ def _serve() -> None:
             outcome = function(*arguments)
         except MemoryError:
             return
-        except Exception as error:
+        except (RequestError, RecursionError) as error:
             outcome = error
+        except Exception as error:  # a library's own kind may not survive pickling
+            outcome = ValueError(str(error))
         _die_after(0)
 
 

@@ -19,7 +19,7 @@ from forwardpass.text.writer import PromptWriter, shared_length
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ChatPrompt:
     text: str
     token_ids: list[int]
     reply_start: int  # the ids before this are the history, which the next prompt will repeat
@@ -51,7 +51,7 @@ class ChatFormat:
         answer_grammar: str | None = None,
         json_answer: bool = False,
         context: int | None = None,  # refuses a prompt that is far longer
-    ) -> Prompt:
+    ) -> ChatPrompt:
         """A last message from the assistant is continued. `answer_grammar` holds the content."""
         offer = read_offer(tools, tool_choice, parallel_tool_calls)
         writer = self._tool_writer if offer.tools else self._writer
@@ -75,7 +75,9 @@ class ChatFormat:
         token_ids = self._encode(text, context)
         reply_start = shared_length(token_ids, self._encode(history))
         grammar = reply_grammar(vocabulary.added, format, answer_grammar)
-        return Prompt(text.replace(GUARD, ""), token_ids, reply_start, grammar, vocabulary, format)
+        return ChatPrompt(
+            text.replace(GUARD, ""), token_ids, reply_start, grammar, vocabulary, format
+        )
 
     def _encode(self, text: str, context: int | None = None) -> list[int]:
         ids = self._vocabulary.encode_guarded(text, context)

@@ -33,6 +33,8 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included. Part of a character becomes U+FFFD."""
+        if not isinstance(ids, Iterable):
+            raise RequestError(f"ids must be a list of token ids, not {ids!r:.60}", "ids")
         return self._vocabulary.decode(ids)
 
 
