@@ -16,7 +16,8 @@ from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.errors import ModelError
 
 # Parsed, a header takes many times its size. So there are limits, each well above any real file.
-MAX_JSON_BYTES = 16 << 20  # a config, an index, or the header of safetensors
+MAX_CONFIG_BYTES = 4 << 20
+MAX_INDEX_BYTES = 16 << 20  # of a list of tensors: the header of safetensors, or an index of shards
 MAX_NAME_LENGTH = 256  # of a tensor
 MAX_DIMENSIONS = 6
 _MAX_TOKENIZER_BYTES = 64 << 20  # the largest have about 35 MB and 2 million values
@@ -117,7 +118,7 @@ def not_weights(file: File, expected: str) -> ModelError:
     return ModelError(f"{file.path} is {cause}")
 
 
-def parse_json(text: bytes, path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+def parse_json(text: bytes, path: Path, limit: int) -> dict[str, Any]:
     most = limit // _BYTES_PER_VALUE
     if len(text) > most and sum(map(text.count, b",[{")) > most:  # one comes before each value
         raise damaged(path, f"its JSON has over {most:,} values")

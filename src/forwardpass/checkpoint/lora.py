@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from forwardpass.checkpoint.file import (
-    MAX_JSON_BYTES,
+    MAX_CONFIG_BYTES,
     MAX_NAME_LENGTH,
     File,
     MappedFile,
@@ -113,7 +113,7 @@ def _from_peft(store: Store, weights: str, scale: float) -> Adapter:
             "give such a folder, or a GGUF adapter's file"
         )
     store.fetch([_CONFIG])
-    config = read_json(store.folder / _CONFIG, MAX_JSON_BYTES)
+    config = read_json(store.folder / _CONFIG, MAX_CONFIG_BYTES)
     _refuse_variants(label, config)
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in read_safetensors(store.open([weights])[0]).items():

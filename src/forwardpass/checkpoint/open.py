@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.choose import choose_gguf, gguf_models, parts_of, type_in
 from forwardpass.checkpoint.file import (
-    MAX_JSON_BYTES,
+    MAX_CONFIG_BYTES,
+    MAX_INDEX_BYTES,
     File,
     MappedFile,
     damaged,
@@ -128,7 +129,7 @@ def _open_gguf(name: str, files: Sequence[File]) -> Checkpoint:
 
 def _open_safetensors(store: Store, given: str | None = None) -> Checkpoint:
     store.fetch([file for file in (_CONFIG, _INDEX) if file in store.names])
-    config = read_json(store.folder / _CONFIG, MAX_JSON_BYTES)
+    config = read_json(store.folder / _CONFIG, MAX_CONFIG_BYTES)
     _refuse_quantized(store.label, config)
     index = _read_index(store.folder / _INDEX) if _INDEX in store.names else {}
     if given and given not in index.values():
@@ -160,7 +161,7 @@ def _lone_shard(store: Store) -> list[str]:
 
 def _read_index(path: Path) -> dict[str, str]:
     """Which shard holds each tensor."""
-    index = read_json(path, MAX_JSON_BYTES).get("weight_map")
+    index = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
         raise damaged(path, "it has no weight_map from tensors to file names")
     return index

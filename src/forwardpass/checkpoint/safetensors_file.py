@@ -8,7 +8,7 @@ from typing import Any
 
 from forwardpass.checkpoint.file import (
     MAX_DIMENSIONS,
-    MAX_JSON_BYTES,
+    MAX_INDEX_BYTES,
     MAX_NAME_LENGTH,
     Entry,
     File,
@@ -31,9 +31,9 @@ def read_safetensors(file: File) -> dict[str, Tensor]:
     if not is_safetensors(file):
         raise not_weights(file, "safetensors")
     data = 8 + int.from_bytes(file.head(8), "little")
-    if data > min(file.size, MAX_JSON_BYTES):
+    if data > min(file.size, MAX_INDEX_BYTES):
         raise damaged(file.path, "its header is truncated or has an impossible length")
-    header = parse_json(file.head(data)[8:], file.path)
+    header = parse_json(file.head(data)[8:], file.path, MAX_INDEX_BYTES)
     header.pop("__metadata__", None)
     entries = [_entry(file, name, fields, data) for name, fields in header.items()]
     return tensors_in(file, (entry for entry in entries if 0 not in entry.shape))
