@@ -11,6 +11,7 @@ import pytest
 import tiny
 from commands import invoke
 
+from forwardpass.backends.cpu.kernels import elementwise
 from forwardpass.cli.options import DEFAULT_MODEL
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -57,3 +58,9 @@ def test_the_manual_names_every_option(command):
     spellings = [re.findall(r"-[\w-]+", option) for option in options]
     assert len(spellings) > 5
     assert [s for s in spellings if not any(re.search(rf"[` ]{f}\b", manual) for f in s)] == []
+
+
+def test_the_kernel_in_the_manual_is_the_real_one():
+    page = (DOCS / "architecture.md").read_text("utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert example in Path(elementwise.__file__).read_text("utf-8")

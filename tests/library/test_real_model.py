@@ -66,7 +66,7 @@ def test_examples(loaded_once, monkeypatch, capsys, example, printed):
 
 
 @pytest.mark.parametrize(
-    "page", ["library.md", "steering.md", "../README.md", "traces.md", "forward-pass.md"]
+    "page", ["library.md", "steering.md", "../README.md", "traces.md", "forward-pass.md", "text.md"]
 )
 def test_the_code_in_the_docs(loaded_once, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

@@ -329,6 +329,8 @@ def grown(start, step, then=""):
         "{{ '{:{}}'.format(1, 10 ** 10) }}",
         "{% set s = 'x' * 500000 %}{{ s.replace('x', s) }}",
         "{% set s = 'x' * 500000 %}{{ s | join(s) }}",
+        "{{ strftime_now('%Y' * 1000) }}",
+        "{{a~b}}" * 2001,
         grown("'x'", "n.v ~ n.v"),
         grown("'x'", "n.v + n.v"),
         grown("3", "n.v * n.v"),

@@ -3,6 +3,7 @@ import importlib
 import io
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from text.samples import metadata, read, vocabulary
 from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.errors import ForwardPassError, ModelError, RequestError
+from forwardpass.text.added import AddedToken, AddedTokens
 from forwardpass.text.chat import ChatFormat
 from forwardpass.text.from_gguf import gguf_vocabulary
 from forwardpass.text.load import load_vocabulary
@@ -412,3 +414,34 @@ def test_damaged_tokenizer_model(tmp_path):
         (tmp_path / "tokenizer.model").write_bytes(data)
         with pytest.raises(ModelError):
             Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"\n\0" * 600_000, "too many fields"), (bytes(17 << 20), "more than 16 MiB")],
+    ids=["pieces", "bytes"],
+)
+def test_an_oversized_tokenizer_model_is_refused(tmp_path, data, cause):
+    (tmp_path / "tokenizer.model").write_bytes(data)
+    with pytest.raises(ModelError, match=cause):
+        Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize(("count", "kind"), [(600_000, 1), (140_000, 3)])
+def test_an_oversized_gguf_vocabulary_is_refused(tmp_path, count, kind):
+    keys = metadata(["a"] * count, [kind] * count, model="gpt2", pre="gpt-2", merges=["a a"])
+    with pytest.raises(ModelError, match="too many"):
+        load_vocabulary(Checkpoint("model", "gguf", tmp_path, keys, {}))
+
+
+def test_added_tokens_are_found_as_a_plain_search_finds_them():
+    rng, letters = random.Random(0), "ab]^-\\\n<"
+    for _ in range(300):
+        texts = {
+            "".join(rng.choices(letters, k=rng.randint(1, 3))) for _ in range(rng.randint(1, 5))
+        }
+        text = "".join(rng.choices(letters, k=40))
+        longest_first = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+        parts = AddedTokens(AddedToken(0, each, True) for each in texts).split(text)
+        found = [part.text for part in parts if isinstance(part, AddedToken)]
+        assert found == re.findall(longest_first, text)

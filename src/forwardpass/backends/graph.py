@@ -6,7 +6,7 @@ Generated code checks no bounds, so this is where every shape is checked.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
@@ -232,9 +232,9 @@ class Survey:
     vocab_size: int
 
 
-def survey(forward: Forward, kv: KVType) -> Survey:
+def survey(forward: Forward, kv: KVType, adapters: Collection[str] = ()) -> Survey:
     """What a model needs and offers. Reads no tensor data."""
-    recorder = Recorder()
+    recorder = Recorder(frozenset(adapters))
     logits = forward(recorder)
     layers = pool_layers(recorder.nodes, kv)
     pools = tuple(Pool(window, sum(sizes.values())) for window, sizes in layers.items())

@@ -33,7 +33,7 @@ class OpenModel:
         if len(prompt) > context and not shifts:
             raise ContextError(
                 f"The prompt has {len(prompt)} tokens but the context holds {context}; "
-                "shorten it or raise `context`.",
+                "shorten it, or raise `context` if the model allows.",
                 "prompt",
             )
         if job.overflow == "shift" and context < 4:

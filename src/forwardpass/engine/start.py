@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Literal, get_args
 
-from forwardpass.backends.graph import Recorder, Survey, survey
+from forwardpass.backends.graph import survey
 from forwardpass.backends.open import open_runner
 from forwardpass.backends.step import KVType
 from forwardpass.engine.budget import cache_bytes, plan_memory
@@ -46,9 +46,8 @@ def start_engine(
     """Reads no weights unless they fit. `adapters` names those that `model` was loaded with."""
     check_settings(context=context, kv=kv, threads=threads, backend=backend)
     models = [model, draft] if isinstance(draft, Model) else [model]
-    surveys = [survey(each.forward, kv) for each in models]
-    if adapters:
-        surveys[0] = _with_adapters(surveys[0], model, adapters)
+    # An adapter's weights are loaded at its first use, but their room is set aside now.
+    surveys = [survey(each.forward, kv, adapters if each is model else ()) for each in models]
     capacities = plan_memory(
         surveys,
         context or model.config.context,
@@ -76,11 +75,3 @@ def start_engine(
         guesser = ModelGuesser(opened[1], main.vocab_size) if opened[1:] else NgramGuesser()
         speculator = Speculator(guesser, main.capacity.context, insist=draft != "auto")
     return Engine(main, prefix_cache=prefix_cache, speculator=speculator)
-
-
-def _with_adapters(found: Survey, model: Model, adapters: Collection[str]) -> Survey:
-    """An adapter's weights are loaded at its first use, so their room is set aside now."""
-    recorder = Recorder(frozenset(adapters))
-    model.forward(recorder)
-    weights = dict.fromkeys(node.settings.get("weight") for node in recorder.nodes)
-    return replace(found, weights=tuple(filter(None, weights)))

@@ -20,14 +20,21 @@ class AddedToken:
     rstrip: bool = False  # or after it
 
 
+def _any_of(characters: Iterable[str]) -> str:
+    """A pattern for one of them."""
+    listed = re.escape("".join(set(characters)))
+    return f"[{listed}]" if listed else r"[^\s\S]"
+
+
 class AddedTokens:
     def __init__(self, tokens: Iterable[AddedToken]) -> None:
         self.by_text = {token.text: token for token in tokens if token.text}
         # One pattern for all would take long to compile: Gemma has 6,000 of them.
         self._lengths = sorted({len(text) for text in self.by_text}, reverse=True)
-        # Each takes one character and looks at the next, since tokens may overlap.
-        openings = {f"{re.escape(text[0])}(?={re.escape(text[1:2])})" for text in self.by_text}
-        self._opening = re.compile("|".join(openings) or "(?!)")
+        # It takes one character and only looks at the next, since tokens may overlap.
+        firsts, seconds = (_any_of(text[i : i + 1] for text in self.by_text) for i in (0, 1))
+        singles = _any_of(text for text in self.by_text if len(text) == 1)
+        self._opening = re.compile(f"{firsts}(?:(?={seconds})|(?<={singles}))")
 
     def __iter__(self) -> Iterator[AddedToken]:
         return iter(self.by_text.values())

@@ -14,6 +14,7 @@ from forwardpass.text.spelling import SPACE
 from forwardpass.text.vocabulary import SpacePrefix, Vocabulary, valid_ids
 
 _MOST_UNUSED_IDS = 1 << 16
+_MOST_BYTES = 16 << 20  # of a template or a tokenizer.model; Gemma's has under 5 MB
 
 
 def tokenizer_file(folder: Path) -> Path | None:
@@ -97,7 +98,7 @@ def _from_sentencepiece(file: Path, settings: Mapping[str, Any]) -> Vocabulary:
     from forwardpass.text.from_gguf import gguf_vocabulary
     from forwardpass.text.sentencepiece_model import sentencepiece_metadata
 
-    base = gguf_vocabulary(sentencepiece_metadata(file.read_bytes()))
+    base = gguf_vocabulary(sentencepiece_metadata(_modest(file).read_bytes()))
     extra = read_settings(file.with_name("added_tokens.json"))
     added = [*base.added, *(AddedToken(id, text, True) for text, id in extra.items())]
     if base.space_prefix.where != "never":
@@ -105,6 +106,12 @@ def _from_sentencepiece(file: Path, settings: Mapping[str, Any]) -> Vocabulary:
         base = replace(base, space_prefix=replace(base.space_prefix, where=where))
     adds_bos = bool(settings.get("add_bos_token", base.adds_bos))
     return replace(base, added=AddedTokens(added), adds_bos=adds_bos)
+
+
+def _modest(file: Path) -> Path:
+    if file.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{file.name} has more than {_MOST_BYTES >> 20} MiB")
+    return file
 
 
 def _take_space_prefix(spec: dict[str, Any]) -> SpacePrefix:
@@ -183,4 +190,4 @@ def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     if isinstance(stored, str):
         stored = [{"name": "default", "template": stored}]
     templates = {entry["name"]: str(entry["template"]) for entry in stored}
-    return templates | {name: file.read_text("utf-8") for name, file in files.items()}
+    return templates | {name: _modest(file).read_text("utf-8") for name, file in files.items()}

@@ -15,6 +15,7 @@ from forwardpass.text.vocabulary import SpacePrefix, Vocabulary, valid_ids
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
+MOST_TOKENS = 1 << 19  # twice as many as Gemma has
 ROLE_KEYS = {
     "bos": "bos_token_id",
     "eos": "eos_token_id",
@@ -41,7 +42,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     kind = fields.get("model")
     if kind not in ("gpt2", "llama", "gemma4", "t5"):
         raise ModelError(
-            f"the tokenizer {kind!r} ({PREFIX}model) is not supported; "
+            f"the tokenizer {str(kind)[:40]!r} ({PREFIX}model) is not supported; "
             "use a file with one of: gpt2, llama, gemma4, t5"
         )
     tokens = list(_array(fields, "tokens", str))
@@ -76,6 +77,8 @@ def _sort_out(tokens: list[str], fields: Mapping[str, Any], phi3: bool) -> list[
     """Returns the added tokens, and blanks the unused ones."""
     added = []
     types = _array(fields, "token_type", int, len(tokens)) if "token_type" in fields else []
+    if sum(1 < kind < 5 for kind in types) > MOST_TOKENS // 4:
+        raise ValueError("it has too many added tokens")
     for id in [id for id, kind in enumerate(types) if 1 < kind < 6]:
         text = tokens[id]
         if types[id] == TokenType.UNUSED:
@@ -137,6 +140,8 @@ def _array(fields: Mapping[str, Any], key: str, kind: type, length: int | None =
     # All items of a GGUF array have one type.
     if not isinstance(values, list) or not all(isinstance(value, kind) for value in values[:1]):
         raise ModelError(f"{PREFIX}{key} is missing or damaged; download the file again")
+    if len(values) > MOST_TOKENS * (2 if key == "merges" else 1):
+        raise ValueError(f"{PREFIX}{key} has {len(values):,} entries, which is too many")
     if length is not None and len(values) != length:
         raise ModelError(
             f"{PREFIX}{key} has {len(values)} entries for {length} tokens; download the file again"

@@ -22,6 +22,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 MAX_SOURCE = 64_000  # characters; real templates stay under 30,000
+_MAX_NODES = 6_000  # of its syntax tree, since compiling them takes time
 _MAX_BYTES = 200_000_000  # of all values together
 _MAX_WIDTH = 1000  # of padding and indents
 
@@ -175,7 +176,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def load(self, source: str) -> Template:
         if len(source) > MAX_SOURCE:
             raise SecurityError(f"it is longer than {MAX_SOURCE:,} characters")
-        return self.from_string(_Meter().visit(self.parse(source)).set_environment(self))
+        tree = self.parse(source)
+        if sum(1 for _ in tree.find_all(nodes.Node)) > _MAX_NODES:
+            raise SecurityError(f"it has more than {_MAX_NODES:,} parts")
+        return self.from_string(_Meter().visit(tree).set_environment(self))
 
     def run(self, template: Template, variables: Mapping[str, Any]) -> str:
         before = _budget.set(budget := _Budget(variables))

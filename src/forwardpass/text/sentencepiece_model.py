@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from forwardpass.errors import ModelError
-from forwardpass.text.from_gguf import PREFIX, TokenType
+from forwardpass.text.from_gguf import MOST_TOKENS, PREFIX, TokenType
 
 _KINDS = {1: "t5", 2: "llama"}  # Unigram and BPE
 
 
 def sentencepiece_metadata(data: bytes) -> dict[str, Any]:
     # The numbers are those of the fields in sentencepiece_model.proto.
-    model = list(_fields(data))
-    pieces = [dict(_fields(value)) for number, value in model if number == 1]
-    trainer, normalizer = (dict(_fields(dict(model).get(number, b""))) for number in (2, 3))
+    model = list(_fields(data, MOST_TOKENS))
+    pieces = [dict(_fields(value, 4)) for number, value in model if number == 1]
+    trainer, normalizer = (
+        dict(_fields(dict(model).get(number, b""), MOST_TOKENS)) for number in (2, 3)
+    )
     kind = _KINDS.get(trainer.get(3, 1))
     if not pieces or kind is None:
         raise ValueError("it is no SentencePiece BPE or Unigram model")
@@ -38,10 +40,12 @@ def sentencepiece_metadata(data: bytes) -> dict[str, Any]:
     return {PREFIX + key: value for key, value in fields.items()}
 
 
-def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
+def _fields(data: bytes, most: int) -> Iterator[tuple[int, Any]]:
     """Each field of a message as (number, an integer or its bytes)."""
     offset = 0
     while offset < len(data):
+        if (most := most - 1) < 0:
+            raise ValueError("it has too many fields")
         tag, offset = _varint(data, offset)
         number, wire_type = divmod(tag, 8)
         if wire_type == 0:

@@ -45,7 +45,7 @@ class ChatTemplate:
             "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
-            "strftime_now": lambda format: now.strftime(format),
+            "strftime_now": lambda format: _strftime(now, format),
             "raise_exception": _raise_exception,
         }
         try:
@@ -87,6 +87,12 @@ def _tojson(
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+def _strftime(now: datetime.date, format: str) -> str:
+    if len(format) > 1000:  # each few characters can ask for a kilobyte of padding
+        raise SecurityError("its date format is too long")
+    return now.strftime(format)
 
 
 def _raise_exception(message: str) -> NoReturn:

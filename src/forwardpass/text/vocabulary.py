@@ -73,7 +73,8 @@ class Vocabulary:
         if context is not None and self._far_exceeds(text, context):
             raise ContextError(
                 f"The prompt has {len(text) - text.count(GUARD)} characters, far more than fit in "
-                f"the context of {context} tokens; shorten it or raise `context`.",
+                f"the context of {context} tokens; "
+                "shorten it, or raise `context` if the model allows.",
                 "prompt",
             )
         ids = []

@@ -11,7 +11,7 @@ from forwardpass.text.deep_stack import check_length, on_deep_stack
 from forwardpass.text.vocabulary import Vocabulary
 
 _KEPT = 16  # compiled grammars
-_SECONDS = 0.4  # a choice of 20,000 strings takes under 0.1
+_SECONDS = 0.6  # a choice of 20,000 strings takes under 0.1
 
 
 class GrammarCompiler:

@@ -1,6 +1,7 @@
 """`Sampling`: how tokens are picked, what they may spell, and when to stop."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -100,9 +101,12 @@ def _count(most: float = math.inf) -> Rule:
     return lambda x: is_whole(x) and 0 <= x <= most, words
 
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
 def _is_text(value: object) -> bool:
     """A lone surrogate, as JSON can carry, is no text: it has no UTF-8."""
-    return isinstance(value, str) and not any("\ud800" <= letter <= "\udfff" for letter in value)
+    return isinstance(value, str) and not _SURROGATE.search(value)
 
 
 def _are_texts(value: object) -> bool:
