@@ -126,6 +126,6 @@ def test_the_cache_key_covers_all_that_kernels_import():
     package = Path(sources.__file__).parents[1]
     files = sources.reached_from(package / "backends/cpu/kernels")
     reached = {file.relative_to(package).as_posix() for file in files}
-    constants = ["backends/step.py", "backends/graph.py", "backends/vocabulary.py"]
+    constants = ["backends/step.py", "backends/graph.py", "backends/logit_row.py"]
     assert reached >= {*constants, "quant/types.py", "quant/formats/plain.py", "jit/maths.py"}
     assert not any(name.startswith(("engine/", "models/")) for name in reached)
