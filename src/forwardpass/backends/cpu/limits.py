@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 
-from forwardpass.backends.cpu.kernels.streaming import prefetch_ahead
 from forwardpass.backends.cpu.memory import allocate
 from forwardpass.jit.control import Variable, loop
 from forwardpass.jit.instructions import dot_byte_pairs, dot_bytes
@@ -37,12 +37,12 @@ def multiply_bytes(numbers: I32Pointer, rounds: Int) -> None:
 
 
 @kernel
-def read_memory(memory: BytePointer, size: Int, *, streams: int) -> None:
+def read_memory(memory: BytePointer, size: Int, ahead: Int, *, streams: int) -> None:
     total, length = Variable(memory.view(I32).load(0, 16)), size // (64 * streams) * 64
     for offset in loop(0, length, 64):
         for stream in range(streams):
             place = memory + (length * stream + offset)
-            prefetch_ahead(place, 64)
+            place.prefetch(ahead)
             total.value ^= place.view(I32).load(0, 16)
     memory.view(I32)[0] = total.value
 
@@ -65,13 +65,13 @@ def int8_peak(threads: int) -> float:
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes per second, for the best number of streams per thread."""
+    """Bytes per second, for the best number of streams per thread and distance of prefetching."""
     memory = allocate(_READ_BYTES, huge=True)
     memory.fill(1)
     shares = np.array_split(memory, threads)
 
-    def seconds(streams: int) -> float:
+    def seconds(streams: int, ahead: int) -> float:
         read = read_memory.compile(streams=streams)
-        return _best_seconds(lambda index: read(shares[index], shares[index].size), threads)
+        return _best_seconds(lambda index: read(shares[index], shares[index].size, ahead), threads)
 
-    return _READ_BYTES / min(map(seconds, (1, 2, 4, 8)))
+    return _READ_BYTES / min(seconds(*way) for way in product((1, 2, 3, 4, 8), (256, 2048)))

@@ -3,7 +3,7 @@
 from itertools import product
 
 from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, panel_rows
-from forwardpass.backends.cpu.kernels.streaming import interleaved, prefetch_ahead, strip_columns
+from forwardpass.backends.cpu.kernels.streaming import LONE_AHEAD_BYTES, interleaved, strip_columns
 from forwardpass.backends.cpu.kernels.tile import Matrix, Tile, in_groups
 from forwardpass.jit.control import Variable, loop
 from forwardpass.jit.instructions import dot_bfloat_pairs
@@ -50,7 +50,12 @@ class FloatPanel:
 
 
 def _add_products(
-    panel: FloatPanel, x: list[Pointer], out: list[Pointer], start: Value, stop: Value
+    panel: FloatPanel,
+    x: list[Pointer],
+    out: list[Pointer],
+    start: Value,
+    stop: Value,
+    prefetch: bool,
 ) -> None:
     """Adds to a tile of `out` the products of the inputs' columns from `start` to `stop`."""
     lanes = target().lanes
@@ -58,7 +63,8 @@ def _add_products(
     totals = {(t, v): Variable(out[t].load(v * lanes, lanes)) for t, v in cells}
     step = 1 if panel.type == "F32" else 2  # a cache line or more of weights
     for first in loop(start, stop, step):
-        prefetch_ahead(panel.start + first * panel.column_bytes, step * panel.column_bytes)
+        for line in range(0, step * panel.column_bytes, 64) if prefetch else ():
+            (panel.start + first * panel.column_bytes).prefetch(LONE_AHEAD_BYTES + line)
         if panel.in_pairs:
             weights = panel.pairs(first)
             for (t, v), total in totals.items():
@@ -91,13 +97,15 @@ def matmul_floats(
     def add(row: Value, count: int, column: Value, start: Value, stop: Value) -> None:
         inputs = [x.row(row + t).pinned() for t in range(count)]
         results = [out.row(row + t) + column for t in range(count)]
-        _add_products(FloatPanel(weights, column, width, type), inputs, results, start, stop)
+        panel = FloatPanel(weights, column, width, type)
+        _add_products(panel, inputs, results, start, stop, prefetch=count == most)
 
     for row in tile.rows():
         for column in tile.vectors():
             out.row(row)[column] = constant(0, F32, target().lanes)
     rest = tile.end_row - (tile.end_row - tile.first_row) % most
-    strip = strip_columns(width * TYPES[type].block_bytes)
+    column_bytes = width * TYPES[type].block_bytes
+    strip = strip_columns(column_bytes)
     for first in loop(tile.first_column, tile.end_column, strip):
         for row in loop(tile.first_row, rest, most):
             for column in loop(
@@ -105,7 +113,11 @@ def matmul_floats(
             ):
                 add(row, most, column, as_value(0), width)
     for panels in interleaved(tile):
+        panel = FloatPanel(weights, panels.first, width, type)
+        turn_bytes = _TURN * panel.column_bytes
         for row, count in in_groups(rest, tile.end_row, fewer):
+            upcoming = panels.trickle(panel.start, column_bytes, turn_bytes, turn_bytes)
             for start in loop(0, width, _TURN):
-                for column in panels():
+                for column in panels.columns():
+                    upcoming.fetch()
                     add(row, count, column, start, minimum(start + _TURN, width))

@@ -10,9 +10,9 @@ from itertools import product
 from forwardpass.backends.cpu.kernels.layout import PANEL_VECTORS, Layout
 from forwardpass.backends.cpu.kernels.panels import PackedBlock, UnpackingBlock, WideBlock
 from forwardpass.backends.cpu.kernels.streaming import (
+    LONE_AHEAD_BYTES,
     Trickle,
     interleaved,
-    prefetch_ahead,
     strip_columns,
 )
 from forwardpass.backends.cpu.kernels.tile import Matrix, Tile, in_groups
@@ -20,10 +20,10 @@ from forwardpass.jit.control import Variable, loop, when
 from forwardpass.jit.instructions import dot_byte_pairs, dot_bytes, dot_word_pairs, pin
 from forwardpass.jit.kernel import BytePointer, Int, kernel
 from forwardpass.jit.maths import fma, minimum
-from forwardpass.jit.memory import Pointer
+from forwardpass.jit.memory import Index, Pointer
 from forwardpass.jit.tracing import target
 from forwardpass.jit.types import F32, I16, I32, U8
-from forwardpass.jit.values import Value, as_value, constant
+from forwardpass.jit.values import Value, constant
 from forwardpass.quant.formats import Format
 
 Block = PackedBlock | UnpackingBlock | WideBlock
@@ -78,7 +78,7 @@ def _span_sums(block: Block, inputs: list[Pointer], chunk: Value, span: int) -> 
     return sums
 
 
-def _block_sums(block: Block, inputs: list[Pointer], upcoming: Trickle | None) -> Cells:
+def _block_sums(block: Block, inputs: list[Pointer], upcoming: Trickle) -> Cells:
     """Σ multiplier · level · input over one block."""
     layout, format, form = block.layout, block.format, block.layout.inputs
     chunks, zero = format.block // layout.chunk, constant(0, I32, target().lanes)
@@ -86,11 +86,7 @@ def _block_sums(block: Block, inputs: list[Pointer], upcoming: Trickle | None) -
     totals = {cell: Variable(zero, on_stack=on_stack) for cell in _cells(len(inputs))}
     ones = zero + (0x10001 if form.paired else 1)
     for chunk in loop(chunks):
-        if upcoming:
-            upcoming.fetch()
-        else:
-            share = -(-layout.block_bytes * layout.rows // chunks)
-            prefetch_ahead(block.start + chunk * share, share)
+        upcoming.fetch()
         for span in range(layout.chunk // form.span):
             sums = _span_sums(block, inputs, chunk, span)
             run = chunk * (layout.chunk // format.run) + span * form.span // format.run
@@ -106,7 +102,7 @@ def _add_block(
     block: Block,
     rows: list[Pointer],
     index: Value,
-    upcoming: Trickle | None = None,
+    upcoming: Trickle,
 ) -> None:
     """Adds the products of the `index`th block of each row to a tile's totals."""
     form = block.layout.inputs
@@ -133,8 +129,10 @@ class _Product:
         self.blocks, self.layout = blocks, layout
         self.tile_rows = 4 if target().registers == 16 else 6
         self.zero = constant(0, F32, target().lanes)
+        self.block_bytes = layout.block_bytes * layout.rows  # of a whole panel
+        self.chunk_bytes = self.block_bytes * layout.chunk // layout.format.block
 
-    def _packed(self, column: Value, index: Value) -> PackedBlock:
+    def _packed(self, column: Value, index: Index) -> PackedBlock:
         place = column * self.blocks + index * self.layout.rows
         return PackedBlock(self.layout, self.weights + place * self.layout.block_bytes)
 
@@ -151,42 +149,46 @@ class _Product:
 
     def few_rows(self) -> None:
         """Streams the packed panels from memory, several at a time."""
-        tile = self.tile
+        tile, column_bytes = self.tile, self.blocks * self.layout.block_bytes
         for row in tile.rows():
             for column in tile.vectors():
                 self.out.row(row)[column] = self.zero
         sizes = (8, 6, 4, 3, 2, 1) if target().lanes == 16 else range(self.tile_rows, 0, -1)
-        for panels in interleaved(tile, streams=4 if self.layout.format.block < 256 else 2):
+        for panels in interleaved(tile):
+            start = self._packed(panels.first, 0).start
             for row, count in in_groups(tile.first_row, tile.end_row, sizes):
                 inputs = self._inputs(row, count)
+                upcoming = panels.trickle(start, column_bytes, self.block_bytes, self.chunk_bytes)
                 for index in loop(self.blocks):
-                    for column in panels():
+                    for column in panels.columns():
                         results = self._results(row, count, column).items()
                         totals = {cell: Variable.at(place, self.zero) for cell, place in results}
-                        _add_block(totals, self._packed(column, index), inputs, index)
+                        _add_block(totals, self._packed(column, index), inputs, index, upcoming)
 
     def many_rows(self) -> None:
         """The first rows unpack a strip of panels as they go, and the others read that copy."""
-        tile, layout, count = self.tile, self.layout, self.tile_rows
-        width = strip_columns(self.blocks * layout.wide_block_bytes)
-        chunk_bytes = layout.block_bytes * layout.rows * layout.chunk // layout.format.block
+        tile, count, chunk_bytes = self.tile, self.tile_rows, self.chunk_bytes
+        width = strip_columns(self.blocks * self.layout.wide_block_bytes)
         sizes = [size for size in (6, 4, 3, 2, 1) if size <= count]
+        passes = (tile.end_row - tile.first_row - 1) // count  # over the copy
+        share = minimum((passes + (chunk_bytes - 1)) // passes, 64)
         for first in loop(tile.first_column, tile.end_column, width):
             strip = first, minimum(first + width, tile.end_column)
-            self._cross(strip, tile.first_row, count, upcoming=None)
-            following = self._packed(strip[1], as_value(0)).start
-            upcoming = Trickle(following, chunk_bytes, (tile.end_row - tile.first_row - 1) // count)
+            ahead = self._packed(first, 0).start + LONE_AHEAD_BYTES
+            this_strip = Trickle(ahead, chunk_bytes, chunk_bytes)
+            self._cross(strip, tile.first_row, count, this_strip, unpack=True)
+            next_strip = Trickle(self._packed(strip[1], 0).start, share, 64)
             for row, size in in_groups(tile.first_row + count, tile.end_row, sizes):
-                self._cross(strip, row, size, upcoming)
+                self._cross(strip, row, size, next_strip, unpack=False)
 
-    def _cross(self, strip: Strip, row: Value, count: int, upcoming: Trickle | None) -> None:
-        """Takes `count` rows across a strip. Those that fetch no upcoming one unpack this one."""
+    def _cross(self, strip: Strip, row: Value, count: int, upcoming: Trickle, unpack: bool) -> None:
+        """Takes `count` rows across a strip."""
         inputs = self._inputs(row, count)
         for column in loop(*strip, self.layout.rows):
             totals = {c: Variable(self.zero, on_stack=_crowded(count)) for c in _cells(count)}
             for index in loop(self.blocks):
                 wide = self._wide(strip, column, index)
-                block = wide if upcoming else UnpackingBlock(self._packed(column, index), wide)
+                block = UnpackingBlock(self._packed(column, index), wide) if unpack else wide
                 _add_block(totals, block, inputs, index, upcoming)
             for cell, place in self._results(row, count, column).items():
                 place[0] = totals[cell].value

@@ -1,35 +1,37 @@
 """How matrix products walk their weights, to suit the memory system."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from forwardpass.backends.cpu.kernels.layout import panel_rows
 from forwardpass.backends.cpu.kernels.tile import Tile
 from forwardpass.jit.control import Variable, loop
 from forwardpass.jit.maths import maximum, minimum
-from forwardpass.jit.memory import Pointer
+from forwardpass.jit.memory import Index, Pointer
 from forwardpass.jit.tracing import target
 from forwardpass.jit.values import Value, as_value
 
 MANY_ROWS = 16  # from here on, arithmetic is the limit rather than memory
 STRIP_BYTES = 160 * 1024  # weights that stay in the L2 cache while all the rows pass by
-_PREFETCH_BYTES = 2048
-
-
-def prefetch_ahead(weights: Pointer, length: int) -> None:
-    for line in range(0, length, 64):
-        weights.prefetch(_PREFETCH_BYTES + line)
+LONE_AHEAD_BYTES = 2048  # how far prefetching runs before reading, in a single stream
+_AHEAD_BYTES = 256  # and in each of several
+_STREAMS = 3
 
 
 class Trickle:
-    """Fetches the next strip a little at a time, while the arithmetic on this one goes on."""
+    """Fetches weights a little at a time, while the arithmetic on earlier ones goes on."""
 
-    def __init__(self, start: Pointer, bytes_per_turn: int, passes: Value) -> None:
-        """Each of `passes` over this strip calls `fetch` once per `bytes_per_turn` of it."""
+    def __init__(
+        self, start: Pointer, step: Index, length: int, gaps: Sequence[Index] = (0,)
+    ) -> None:
+        """A `fetch` takes `length` bytes at each of `gaps`, and moves on by `step`."""
         self._next = Variable(start.address)
-        self._step = minimum((passes + (bytes_per_turn - 1)) // passes, 64)
+        self._step, self._length, self._gaps = step, length, gaps
 
     def fetch(self) -> None:
-        Pointer.at(self._next.value).prefetch()
+        for gap in self._gaps:
+            for line in range(0, self._length, 64):
+                Pointer.at(self._next.value + gap).prefetch(line)
         self._next.value += self._step
 
 
@@ -39,13 +41,33 @@ def strip_columns(column_bytes: Value) -> Value:
     return maximum(as_value(STRIP_BYTES // rows) // column_bytes, 1) * rows
 
 
-def interleaved(tile: Tile, streams: int = 4) -> Iterator[Callable[[], Iterator[Value]]]:
+@dataclass(frozen=True)
+class Abreast:
+    """One panel from each stream."""
+
+    first: Value  # columns
+    end: Value
+    apart: Value
+
+    def columns(self) -> Iterator[Value]:
+        return loop(self.first, self.end, self.apart)
+
+    def trickle(self, start: Pointer, column_bytes: Value, turn: int, read: int) -> Trickle:
+        """Keeps all the streams flowing, though the arithmetic reads `turn` bytes of one at a time.
+
+        `start` is that of the first panel. Fetch once for every `read` bytes.
+        """
+        count = (self.end - self.first + self.apart - 1) // self.apart  # the last may have run dry
+        gaps = [minimum(count - 1, n) * self.apart * column_bytes for n in range(_STREAMS)]
+        lead = turn - turn // _STREAMS + _AHEAD_BYTES
+        return Trickle(start + lead, as_value(read) // count, read // _STREAMS, gaps)
+
+
+def interleaved(tile: Tile) -> Iterator[Abreast]:
     """Cuts the tile's panels into a few streams, and steps through them side by side:
     a core reads several distant places at once faster than it reads one.
-
-    Each step gives a loop over the first columns of its panels, one from each stream.
     """
-    rows = panel_rows(target())
-    length = (tile.end_column - tile.first_column + (streams * rows - 1)) // (streams * rows) * rows
-    for first in loop(tile.first_column, tile.first_column + length, rows):
-        yield lambda: loop(first, tile.end_column, length)  # noqa: B023
+    rows, columns = panel_rows(target()), tile.end_column - tile.first_column
+    apart = (columns + (_STREAMS * rows - 1)) // (_STREAMS * rows) * rows
+    for first in loop(tile.first_column, tile.first_column + apart, rows):
+        yield Abreast(first, tile.end_column, apart)
