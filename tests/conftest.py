@@ -1,4 +1,23 @@
 import signal
 
+import pytest
+
+from forwardpass.host import cache_dir
+
 # A shell starts background jobs with SIGINT ignored, which would defeat the Ctrl-C tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests' models out of the user's cache. Kernels, slow to compile, stay shared."""
+    kernels = cache_dir() / "kernels"
+    private = tmp_path_factory.mktemp("cache")
+    try:
+        kernels.mkdir(parents=True, exist_ok=True)
+        (private / "kernels").symlink_to(kernels.resolve())
+    except OSError:
+        pass  # a read-only home, or no symlinks: the kernels are compiled afresh
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORWARDPASS_CACHE", str(private))
+        yield
