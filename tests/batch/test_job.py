@@ -60,11 +60,11 @@ def test_plain_rows_get_what_the_library_gives(job, llm):
         ({"prompt": "Hi", "system": "Be brief"}, llm.chat(system, **SEEDED)),
         ({"prompt": "Hi", "seed": 9, "max_tokens": 3}, llm.chat("Hi", seed=9, max_tokens=3)),
         ({"prompt": [1, 2, 3]}, llm.generate([1, 2, 3], **SEEDED)),
-        ({"prompt": "Hi", "logit_bias": {"65": 50}}, llm.chat("Hi", choices=["AAAAAA"])),
+        ({"prompt": "Hi", "logit_bias": {"65": 50}}, llm.chat("Hi", logit_bias={65: 50}, **SEEDED)),
     ]
     results = job.results(row for row, _ in rows_and_answers)
     assert [r["text"] for r in results] == [answer.text for _, answer in rows_and_answers]
-    assert [r["id"] for r in results] == ["x", 2, 3, 4, 5, 6]
+    assert [r["id"] for r in results] == ["x", 2, 3, 4, 5, 6] and results[5]["text"] == "AAAAAA"
     assert results[0]["extra"] == {"topic": 1} and results[3]["usage"]["completion_tokens"] == 3
 
 
