@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from forwardpass.arrays import Floats
 from forwardpass.errors import RequestError
+from forwardpass.inspection.drift import log_softmax
 
 Logits = Callable[[Sequence[int]], Floats]  # token ids to [positions, vocabulary]
 ROWS_AT_ONCE = 32  # keeps the float64 copies of a large vocabulary small
@@ -62,10 +63,10 @@ class Scores:
         for row in range(chunk.first_scored - 1, len(predictions), ROWS_AT_ONCE):
             rows = slice(row, row + ROWS_AT_ONCE)
             targets = chunk.tokens[1:][rows]
-            ours = _log_softmax(predictions[rows])
+            ours = log_softmax(predictions[rows].astype(np.float64))
             self.losses += _losses(ours, targets)
             if expected is not None:
-                self._compare(ours, _log_softmax(expected[rows]), targets)
+                self._compare(ours, log_softmax(expected[rows].astype(np.float64)), targets)
 
     def _compare(
         self, ours: NDArray[np.float64], theirs: NDArray[np.float64], targets: list[int]
@@ -92,13 +93,6 @@ class Scores:
                 "top_token_agreement": float(np.mean(self.agreements)),
             }
         return figures
-
-
-def _log_softmax(logits: Floats) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64)
-    shifted -= shifted.max(axis=1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted
 
 
 def _losses(logprobs: NDArray[np.float64], targets: list[int]) -> list[float]:

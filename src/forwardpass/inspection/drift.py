@@ -1,14 +1,17 @@
 """How far two models' passes over the same tokens lie apart, layer by layer."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forwardpass.arrays import Floats
 from forwardpass.errors import RequestError
 from forwardpass.inspection.trace import Trace
 
 TAPS = ("embeddings", "*.output", "*.residual", "logits")
+_Precision = TypeVar("_Precision", np.float32, np.float64)
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ def drift(ours: Trace, theirs: Trace) -> Drift:
     return Drift(errors, max(0.0, float(np.mean(divergences))), agreements)
 
 
-def log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(axis=-1, keepdims=True)
+def log_softmax(logits: NDArray[_Precision]) -> NDArray[_Precision]:
+    shifted: NDArray[_Precision] = logits - logits.max(axis=-1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return shifted
 
