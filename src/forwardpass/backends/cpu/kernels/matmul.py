@@ -92,8 +92,10 @@ def _block_sums(block: Block, inputs: list[Pointer], upcoming: Trickle) -> Cells
             run = chunk * (layout.chunk // format.run) + span * form.span // format.run
             factors = [block.multiplier(run, v) if format.runs > 1 else ones for v in _VECTORS]
             for (t, v), part in sums.items():
-                term = dot_word_pairs(part, factors[v]) if form.paired else part * factors[v]
-                totals[t, v].value += term
+                if form.paired:
+                    totals[t, v].value += dot_word_pairs(part, factors[v])
+                else:
+                    totals[t, v].value = pin(totals[t, v].value + part * factors[v])
     return {cell: total.value for cell, total in totals.items()}
 
 
