@@ -13,7 +13,7 @@ from forwardpass.backends.cpu.kernels.tile import Matrix, Tile, pieces
 from forwardpass.backends.graph import KV_SCALE_GROUP, head_page_bytes
 from forwardpass.backends.step import PAGE_SIZE, KVType
 from forwardpass.jit.control import loop
-from forwardpass.jit.kernel import BytePointer, Int, Words, kernel
+from forwardpass.jit.kernel import Words, kernel
 from forwardpass.jit.maths import clamp, from_half, max_lanes, round_to_int, to_half
 from forwardpass.jit.memory import Index, Pointer
 from forwardpass.jit.types import F32, I8, I32, I64, U16
@@ -129,12 +129,3 @@ def remember(
                 stored = _encode(key, page.key_scale_at(first, place), kv)
                 for lane in range(lanes):
                     page.key_at(first + lane, place)[0] = stored[lane]
-
-
-@kernel
-def read_keys(out: Matrix, start: BytePointer, heads: Int, *, head_size: int, kv: KVType) -> None:
-    """One layer's keys of one page as floats, [heads × head size, positions]."""
-    for head in loop(heads):
-        page = HeadPage(start + head * (2 * head_page_bytes(head_size, kv)), head_size, kv)
-        for column in loop(head_size):
-            out.row(head * head_size + column)[0] = page.keys(column, 0, PAGE_SIZE)

@@ -6,7 +6,8 @@ import numpy as np
 
 from forwardpass.arrays import Floats
 from forwardpass.backends.cpu.batch import Batch
-from forwardpass.backends.cpu.kernels.pages import read_keys
+from forwardpass.backends.cpu.kernels.scores import score_page
+from forwardpass.backends.cpu.kernels.tile import round_up
 from forwardpass.backends.cpu.state import LayerPages
 from forwardpass.backends.graph import Node
 from forwardpass.backends.step import PAGE_SIZE, KVType
@@ -19,34 +20,34 @@ def attention_weights(
     """[rows, heads, last position + 1]."""
     memory = node.inputs[1]
     size, kv_heads = memory.head_size, memory.width // memory.head_size
-    read = read_keys.compile(isa, head_size=size, kv=kv)
+    score = score_page.compile(isa, head_size=size, kv=kv)
     positions, tables = batch.positions[: len(queries)], batch.table_starts[: len(queries)]
     weights = np.zeros((len(queries), node.width, positions.max() + 1), np.float32)
     for table in np.unique(tables):  # one sequence at a time
         rows = np.flatnonzero(tables == table)
-        length = positions[rows[-1]] + 1
-        keys = np.empty((kv_heads, size, length + PAGE_SIZE), np.float32)
+        length = int(positions[rows[-1]]) + 1
+        asked = np.ascontiguousarray(queries[rows])
+        scores = np.empty((len(rows), node.width, round_up(length, PAGE_SIZE)), np.float32)
         for start in range(0, length, PAGE_SIZE):
             page = layer.pages[batch.page_tables[layer.pool][table + start // PAGE_SIZE]]
-            read(keys[..., start:], keys.strides[1], page, kv_heads)
-        grouped = queries[rows].reshape(len(rows), kv_heads, -1, size).transpose(1, 2, 0, 3)
+            matrices = scores[..., start:], scores.strides[1], asked, asked.strides[0]
+            score(*matrices, page, len(rows), node.width, kv_heads)
+        ages = positions[rows, None, None] - np.arange(length)
         with np.errstate(all="ignore"):  # a page behind the window may hold anything
-            scores = np.einsum("hgrd,hdp->hgrp", grouped, keys[..., :length])
-            ages = positions[rows, None] - np.arange(length)
-            shares = _softmax(node, scores.reshape(node.width, len(rows), length), ages)
-        weights[rows, :, :length] = shares.transpose(1, 0, 2)
+            weights[rows, :, :length] = _softmax(node, scores[..., :length], ages)
     return weights
 
 
 def _softmax(node: Node, scores: Floats, ages: np.ndarray) -> Floats:
-    """`scores` is [heads, rows, positions]."""
+    """Works in place on `scores`, which is [rows, heads, positions]."""
     settings, window = node.settings, node.inputs[1].settings["window"]
     scores *= settings["scale"]
     if cap := settings["softcap"]:
-        scores = cap * np.tanh(scores / cap)
-    scores[:, (ages < 0) | (ages >= (window or np.inf))] = -np.inf
-    sinks = settings["weight"].floats()[:, None, None] if settings["weight"] else -np.inf
+        scores[:] = cap * np.tanh(scores / cap)
+    np.copyto(scores, -np.inf, where=(ages < 0) | (ages >= (window or np.inf)))
+    sinks = settings["weight"].floats()[:, None] if settings["weight"] else -np.inf
     highest = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
-    shares: Floats = np.exp(scores - highest)
-    shares /= shares.sum(axis=-1, keepdims=True) + np.exp(sinks - highest)
-    return shares
+    scores -= highest
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True) + np.exp(sinks - highest)
+    return scores
