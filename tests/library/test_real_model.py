@@ -70,5 +70,5 @@ def test_examples(loaded_once, monkeypatch, capsys, example, printed):
 )
 def test_the_code_in_the_docs(loaded_once, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks or (blocks and page == "forward-pass.md")
+    assert blocks
     exec(compile("\n".join(blocks), page, "exec"), {})
