@@ -43,7 +43,7 @@ class PerQuery:
     """An array with a row for each query."""
 
     start: Pointer
-    stride: int
+    stride: Index
 
     def __getitem__(self, query: Index) -> Pointer:
         return self.start + query * self.stride
@@ -76,15 +76,16 @@ def _multiply_tile(
         out[q][parts[p][0]] = total.value
 
 
-def _multiply(
+def multiply(
     out: PerQuery,
     left: PerQuery,
     queries: Value,
     right: Callable[[Value, Index, int], Value],
     width: int,
     inner: tuple[Index, Index],
-    fetch: Callable[[Index, int, Value], None],
+    fetch: Callable[[Index, int, Value], None] = lambda first, columns, k: None,
 ) -> None:
+    """The same for any number of queries and `width` columns, a register tile at a time."""
     lanes = target().lanes
     for query, count in in_groups(0, queries, _QUERY_TILES):
         vectors = max(n for n in (1, 2, 4, 8) if n * count <= target().registers - 4)
@@ -136,15 +137,13 @@ class Queries:
         def fetch_late(first: Index, count: int, k: Value) -> None:
             upcoming.prefetch((size + first) * PAGE_SIZE, k, count)
 
-        _multiply(
-            self.scores, self.scaled, self.count, page.keys, PAGE_SIZE, (0, size), fetch_early
-        )
+        multiply(self.scores, self.scaled, self.count, page.keys, PAGE_SIZE, (0, size), fetch_early)
         for query in loop(self.count):
             newest = position + query // self.heads.group
             _exponentiate(self.scores[query], out[query], newest, self.window, self.heads)
         end = minimum(position + self.count // self.heads.group, PAGE_SIZE)
         seen = maximum(position - self.window + 1, 0), end  # other positions may hold NaN
-        _multiply(out, self.scores, self.count, page.values, size, seen, fetch_late)
+        multiply(out, self.scores, self.count, page.values, size, seen, fetch_late)
 
 
 def begin(total: Pointer, sink: Value, size: int) -> None:
