@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from kernel_rig import EVERY_ISA, embed, multiply, random_matrix, stored
+from kernel_rig import EVERY_ISA, embed, multiply, random_matrix, run, stored
 
 from forwardpass.backends.cpu import tuning
-from forwardpass.backends.cpu.kernels.layout import BAND_ROWS
+from forwardpass.backends.cpu.kernels.layout import BAND_ROWS, Layout
 from forwardpass.backends.cpu.kernels.matmul import matmul_quantized
+from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.jit.isa import ISAS, host_isa, host_machine
 from forwardpass.quant.formats import FORMATS
 from forwardpass.quant.types import TYPES, row_bytes
@@ -20,6 +21,10 @@ _OTHERS = [isa for isa in EVERY_ISA if isa not in {host_isa().name, *_EXTENSIONS
 CASES = [(type, host_isa().name) for type in TYPES]
 CASES += [(t, isa) for t in TELLING_TYPES for isa in _OTHERS]
 CASES += [(t, isa) for t in ["Q8_0", "Q6_K"] for isa in sorted(_EXTENSIONS - {host_isa().name})]
+
+
+def _is_crossed(format):
+    return Layout(format, ISAS["avx2-zen2"]).inputs.crossed
 
 
 @pytest.mark.parametrize(("type", "isa"), CASES)
@@ -105,10 +110,38 @@ def test_the_largest_codes_do_not_overflow(type, isa):
     blocks[:, :2] = np.array([1.0], np.float16).view(np.uint8)
     weight = stored(np.tile(blocks, 2), type, 64)
     patterns = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 1, 0, 0], [1, 1] + [0] * 30, [1, 0, 0, 0]]
-    x = np.array([np.resize(pattern, 64) for pattern in patterns] * 3, np.float32)
+    x = np.array([np.resize(pattern, 64) for pattern in patterns] * 4, np.float32)
     for chunk in (1, None):
         ours = multiply(x, weight, isa=EVERY_ISA[isa], chunk=chunk)
         np.testing.assert_allclose(ours, x @ weight.floats().T, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.parametrize("type", [name for name, f in FORMATS.items() if _is_crossed(f)])
+def test_crossed_products_are_the_plain_ones_even_at_the_extremes(type):
+    rng, isa = np.random.default_rng(0), EVERY_ISA["avx2-zen2"]
+    blocks = random_matrix(type, 32, 256).read().copy()
+    for row, fill in enumerate([0x00, 0xFF, 0x0F, 0xF0] * 6):  # runs of the extreme codes
+        start = rng.integers(0, blocks.shape[1])
+        blocks[row, start : start + 48] = fill
+    weight = stored(blocks, type, 256)
+    eights = rng.choice([-1, -0.7, -0.45, 0, 0.45, 0.7, 1], (600, 8))
+    x = np.tile(eights, 32) * (rng.random((600, 32)) < rng.random((600, 1))).repeat(8, axis=1)
+    crossed = multiply(x, weight, isa=isa)
+    assert np.isfinite(crossed).all(axis=0).sum() > 8
+    np.testing.assert_array_equal(crossed, multiply(x, weight, isa=isa, chunk=4))
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx2-zen2"])
+def test_the_head_makes_up_for_coarse_rounding(isa):
+    weight, x = random_matrix("Q8_0", 70, 96), np.random.default_rng(0).normal(size=(29, 96))
+    x[:, ::32] *= 30
+
+    def head(ops):
+        return ops.mul(ops.linear(ops.output_rows(ops.embed(Tensor.of("x", x))), weight), 0.5)
+
+    logits, exact = run(head, len(x), isa=EVERY_ISA[isa]), weight.floats().astype(np.float64)
+    assert np.abs((2 * logits - x @ exact.T) / np.linalg.norm(exact, axis=1)).max() < 0.01
+    assert np.array_equal(run(head, len(x), isa=EVERY_ISA[isa], chunk=1), logits)
 
 
 @pytest.mark.parametrize("type", ["F32", "F16", "BF16"])

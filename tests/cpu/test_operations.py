@@ -76,6 +76,26 @@ def test_attention(isa, kv, size, kv_heads, group, window, softcap, with_sinks):
     check(body, (2 + group) * width, isa, kv, {"f32": 2e-5, "f16": 2e-3, "q8_0": 6e-2}[kv])
 
 
+@pytest.mark.parametrize(("size", "group", "window"), [(32, 1, None), (64, 3, 150), (96, 2, None)])
+def test_crossed_attention_is_the_plain_one_even_at_the_extremes(size, group, window):
+    x = np.random.default_rng(0).normal(size=(200, (2 + group) * size))
+    for row in x[::3]:  # a query's whole length meets a key's in one 16-bit sum
+        row[[0, size // 2, 2 * size, 2 * size + size // 2][int(row[1] > 0) :: 2]] *= 300
+    x[:, 2 * size :] /= np.linalg.norm(x[:, 2 * size :], axis=1, keepdims=True)
+    x[:, :size] *= 9 / np.linalg.norm(x[:, :size], axis=1, keepdims=True)
+
+    def body(ops):
+        both = ops.embed(Tensor.of("x", x))
+        keys, values = ops.columns(both, 0, size), ops.columns(both, size, 2 * size)
+        memory = ops.remember(keys, values, size, window)
+        queries = ops.columns(both, 2 * size, both.width)
+        return ops.output_rows(ops.attention(queries, memory, 1.0, name="weights"))
+
+    ours = run(body, 200, kv="f16", isa=EVERY_ISA["avx2-zen2"])
+    assert np.array_equal(ours, run(body, 200, kv="f16", isa=EVERY_ISA["avx2-zen2"], chunk=1))
+    np.testing.assert_allclose(ours, run(body, 200, make=ReferenceRunner), atol=3e-3)
+
+
 @by_width
 def test_recurrent_layers(isa):
     filters = normal(104, 4, scale=0.2)

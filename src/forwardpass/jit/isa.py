@@ -26,6 +26,9 @@ class Isa:
     lanes: int  # 32-bit lanes in a vector register
     registers: int
     byte_dot: ByteDot
+    # The designs, as LLVM names them, for which this set is the best. Theirs has one pipe that
+    # multiplies integers and three that add them, so kernels trade the one for the other.
+    adds_faster_on: tuple[str, ...] = ()
     # The same kernels with each special instruction spelled out in plain arithmetic, so that they
     # can be checked on a CPU that lacks it.
     emulated: bool = False
@@ -63,6 +66,7 @@ ISAS = {  # best first
         Isa("avx512", "x86_64", _AVX512, 16, 32, "mixed"),
         Isa("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, "mixed"),
         Isa("avx2", "x86_64", _AVX2, 8, 16, "pairs"),
+        Isa("avx2-zen2", "x86_64", _AVX2, 8, 16, "pairs", ("znver1", "znver2")),
         Isa("i8mm", "aarch64", ("neon", "dotprod", "i8mm"), 4, 32, "signed"),
         Isa("neon", "aarch64", ("neon", "dotprod"), 4, 32, "signed"),
         Isa("portable", None, (), 4, 16, "signed"),
@@ -84,11 +88,12 @@ def host_cpu() -> str:
 def supported_isas() -> tuple[Isa, ...]:
     """Those that this CPU runs, best first."""
     features = _host_features()
-    return tuple(
+    possible = [
         isa
         for isa in ISAS.values()
         if isa.machine in (None, host_machine()) and features.issuperset(isa.features)
-    )
+    ]
+    return tuple(sorted(possible, key=lambda isa: host_cpu() not in isa.adds_faster_on))
 
 
 def _host_features() -> set[str]:

@@ -10,6 +10,7 @@ from forwardpass.backends.cpu.allocation import allocate
 from forwardpass.backends.cpu.batch import Batch
 from forwardpass.backends.cpu.fusion import group_into_stages
 from forwardpass.backends.cpu.lowering import lower
+from forwardpass.backends.cpu.lowering.matrices import find_head
 from forwardpass.backends.cpu.lowering.plan import Resources
 from forwardpass.backends.cpu.mapped.weights import Weights
 from forwardpass.backends.cpu.program import Program
@@ -61,7 +62,7 @@ class CpuRunner:
         isa = isa or host_isa()
         self._weights = weights or Weights(graph, isa, threads, capacity.excess)
         self._resources: Resources | None = Resources(
-            isa, kv, rows, batch, state, Tuner(isa, threads), self._weights.packed
+            isa, kv, rows, batch, state, Tuner(isa, threads), find_head(graph), self._weights.packed
         )
         self._forward, self._share, self._generation = forward, share, self._weights.generation
         self._arena = allocate(0)

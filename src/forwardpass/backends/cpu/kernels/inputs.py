@@ -5,16 +5,20 @@ from forwardpass.backends.cpu.kernels.tile import Matrix, Tile
 from forwardpass.jit.control import Variable, loop
 from forwardpass.jit.function import target
 from forwardpass.jit.kernel import kernel
-from forwardpass.jit.maths import ROUNDER_BITS, max_lanes, maximum, round_to_int, to_bfloat
-from forwardpass.jit.pointers import Pointer
+from forwardpass.jit.maths import ROUNDER_BITS, fma, max_lanes, maximum, round_to_int, to_bfloat
+from forwardpass.jit.pointers import Pointer, stack_array
 from forwardpass.jit.types import F32, I8, I16, I32, U8, U16
 from forwardpass.jit.values import Value, constant, select
+
+
+def _partners(x: Value, distance: int) -> Value:
+    return x.shuffle([lane ^ distance for lane in range(x.lanes or 1)])
 
 
 def _add_across(x: Value, distances: list[int]) -> Value:
     """Adds to each lane the lane whose number differs by each of these bits, in turn."""
     for distance in distances:
-        x = x + x.shuffle([lane ^ distance for lane in range(x.lanes or 1)])
+        x = x + _partners(x, distance)
     return x
 
 
@@ -38,7 +42,22 @@ def _reach(x: Value, layout: InputLayout) -> Value:
         reach = maximum(totals * (127 / room), reach)
     if layout.pair_limit:
         reach = maximum(abs(_add_across(x, [1])) * (127 / (layout.pair_limit - 1)), reach)
-    return reach
+    return maximum(_crossed_reach(x, layout.crossed), reach) if layout.crossed else reach
+
+
+def _first_quads(x: Value) -> Value:
+    """Zeros in place of every second quad."""
+    return select(constant(range(x.lanes or 1), I32) & 4 == 0, x, 0)
+
+
+def _crossed_reach(x: Value, level: int) -> Value:
+    """An input plus a level must fit in a byte, and (128 + level + y)·(|x + x'| + 2·level) in 16
+    bits. That holds if half of the first factor and the second add up to less than 256.
+    """
+    y = _partners(x, 4)
+    both = abs(_add_across(x, [1])) + maximum(y, 0.0) * 0.5
+    room = 254.5 - 2 * level - (128 + level) / 2
+    return maximum(_first_quads(both) * (127 / room), abs(x) * (127 / (128 - level)))
 
 
 def _find_scale(x: Pointer, block: Pointer, layout: InputLayout) -> None:
@@ -61,6 +80,11 @@ def _round_block(x: Pointer, block: Pointer, layout: InputLayout) -> None:
             starts += ROUNDER_BITS if layout.floating else 0
             place = block + layout.starts_at + first // layout.span * 4
             place.view(I16 if layout.paired else I32)[0] = starts.to(I16 if layout.paired else I32)
+        if layout.crossed:
+            crossings = _first_quads(codes * (_partners(codes, 4) + 128))
+            starts = _sums(codes * (layout.crossed - layout.bias) - crossings, layout.span, True)
+            place = block + layout.crossed_starts_at + first // layout.span * 4
+            place.view(I16)[0] = starts.to(I16)
         if layout.sum_run:
             sums = _sums(codes, layout.sum_run, paired=False).to(F32) * scale
             (block + layout.sums_at).view(F32)[first // layout.sum_run] = sums
@@ -73,6 +97,25 @@ def quantize_inputs(tile: Tile, out: Matrix, x: Matrix, *, layout: InputLayout) 
             for column in loop(tile.first_column, tile.end_column, layout.block):
                 block = out.row(row).view(U8) + column // layout.block * layout.block_bytes
                 step(x.row(row) + column, block, layout)
+
+
+@kernel
+def quantize_inputs_twice(tile: Tile, out: Matrix, x: Matrix, *, layout: InputLayout) -> None:
+    """Each block is followed by a second, of what its rounding left out."""
+    rest = stack_array(F32, layout.block)
+    for row in tile.rows():
+        for column in loop(tile.first_column, tile.end_column, layout.block):
+            given = x.row(row) + column
+            block = out.row(row).view(U8) + column // layout.block * (2 * layout.block_bytes)
+            _find_scale(given, block, layout)
+            _round_block(given, block, layout)
+            codes, scale = (
+                block.view(I8).load(0, layout.block),
+                (block + layout.scale_at).view(F32)[0],
+            )
+            rest[0] = fma(codes.to(F32), -scale, given.load(0, layout.block))
+            _find_scale(rest, block + layout.block_bytes, layout)
+            _round_block(rest, block + layout.block_bytes, layout)
 
 
 @kernel

@@ -22,6 +22,7 @@ BAND_ROWS = 1024
 LINE = 64  # bytes
 _MOST_PLANES = 10
 _INT16_MAX = 32767
+_WIDEST_CROSSED = 8  # a level and an input share a byte, so wider ones would cost too many bits
 
 Number = TypeVar("Number", int, Value)
 
@@ -83,6 +84,7 @@ class InputLayout:
     span_limit: int  # Σ|a| of the inputs that meet in one half, or in a short sum
     short: bool = False  # a span's 32-bit sum fits in 16 bits
     floating: bool = False  # starts include the bits of ROUNDER, so a sum is that float plus itself
+    crossed: int = 0  # if many rows' products are crossed: what centres the weights' operands
 
     @property
     def scale_at(self) -> int:
@@ -93,8 +95,12 @@ class InputLayout:
         return self.block + 4
 
     @property
-    def sums_at(self) -> int:
+    def crossed_starts_at(self) -> int:
         return self.starts_at + (4 * self.block // self.span if self.bias else 0)
+
+    @property
+    def sums_at(self) -> int:
+        return self.crossed_starts_at + (4 * self.block // self.span if self.crossed else 0)
 
     @property
     def block_bytes(self) -> int:
@@ -175,15 +181,21 @@ class Layout:
 
     @property
     def wide_block_bytes(self) -> int:
-        """Unpacked: a byte per weight, then 32 bits per scale, multiplier and offset."""
-        runs = self.format.runs
-        return self.format.block + 4 * (1 + runs * (runs > 1) + runs * self.format.has_offset)
+        """Unpacked: a byte per weight, then 32 bits per scale, multiplier, offset and start."""
+        block, runs = self.format.block, self.format.runs
+        starts = block // self.inputs.span if self.inputs.crossed else 0
+        return block + 4 * (1 + runs * (runs > 1) + runs * self.format.has_offset + starts)
 
     @property
     def bias(self) -> int:
         """What is added to levels to make them operands: x86 wants those unsigned."""
         already_bytes = self.format.bits == 8 or self.format.table
         return 0 if self.isa.byte_dot == "signed" and already_bytes else -min(self.format.levels)
+
+    @property
+    def coarse(self) -> bool:
+        """Whether the inputs' rounding loses more than that of the weights did."""
+        return self.inputs.paired and self.format.bits == 8
 
     @cached_property
     def inputs(self) -> InputLayout:
@@ -207,4 +219,7 @@ class Layout:
             span = 16  # 8 would need less headroom, but makes Q8_0 prefill a sixth slower
         pair_limit *= pair_limit < 127 * 2
         span_limit *= span_limit < 127 * span // 2
-        return InputLayout(format.block, span, self.bias, True, sum_run, pair_limit, span_limit)
+        middle = (max(format.levels) + self.bias) // 2 + 1
+        crossed = middle if self.isa.adds_faster_on and middle <= _WIDEST_CROSSED else 0
+        limits = pair_limit, span_limit
+        return InputLayout(format.block, span, self.bias, True, sum_run, *limits, crossed=crossed)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from forwardpass.backends.cpu.kernels.crossed import CrossedBlock, CrossedProduct
 from forwardpass.backends.cpu.kernels.layout import Layout
 from forwardpass.backends.cpu.kernels.panels import PackedMatrix, WideBlock
 from forwardpass.backends.cpu.kernels.sums import BlockProduct, Cell, homeless
@@ -40,9 +41,11 @@ class _Slice:
 
 
 class _Product:
-    def __init__(self, tile: Tile, out: Matrix, x: Matrix, weights: PackedMatrix) -> None:
+    def __init__(
+        self, tile: Tile, out: Matrix, x: Matrix, weights: PackedMatrix, terms: int
+    ) -> None:
         self.tile, self.out, self.x, self.weights = tile, out, x, weights
-        self.layout = weights.layout
+        self.layout, self.terms = weights.layout, terms
 
     def _inputs(self, row: Value, index: Index) -> MatrixFields:
         start = self.x.row(row).view(U8).pinned()
@@ -71,8 +74,9 @@ class _Product:
         with when(part.first > 0):
             for cell, place in places.items():
                 totals[cell].value = place.load(0, lanes)
-        for index in loop(part.first, part.end):
-            yield index, MatrixFields(x.start + index * layout.inputs.block_bytes, x.stride), totals
+        for term in loop(part.first * self.terms, part.end * self.terms):
+            inputs = MatrixFields(x.start + term * layout.inputs.block_bytes, x.stride)
+            yield term // self.terms, inputs, totals
         for cell, place in places.items():
             place[0] = totals[cell].value
 
@@ -106,7 +110,8 @@ class _Product:
                     self._cross_with_amx(part, row)
                     continue
                 for index, x, totals in self._tile(part, row, count):
-                    product = BlockProduct(self._wide(part, index), x, count)
+                    kind = CrossedProduct if layout.inputs.crossed else BlockProduct
+                    product = kind(self._wide(part, index), x, count)
                     product.add_to(totals, self._input_fetcher(x, count))
 
     def _cross_with_amx(self, part: _Slice, row: Value) -> None:
@@ -146,7 +151,8 @@ class _Product:
     def _wide(self, part: _Slice, index: Value) -> list[WideBlock]:
         size = self.layout.rows * self.layout.wide_block_bytes
         start = self.tile.scratch + (index - part.first) * (part.panels * size)
-        return [WideBlock(self.layout, start + number * size) for number in range(part.panels)]
+        kind = CrossedBlock if self.layout.inputs.crossed else WideBlock
+        return [kind(self.layout, start + number * size) for number in range(part.panels)]
 
     def _fetcher(self, part: _Slice, calls: Value) -> Callable[[], None]:
         """A function that, called that many times, fetches the slice from memory."""
@@ -185,15 +191,19 @@ def matmul_quantized(
     tuning: I64Pointer,
     *,
     format: Format,
+    terms: int = 1,
 ) -> None:
-    """The weights are [height, width]. `tuning` has the words of a `Tuner`."""
+    """The weights are [height, width]. `tuning` has the words of a `Tuner`. A block of them meets
+    `terms` consecutive blocks of inputs.
+    """
     start, layout = weights + tile.part * expert_bytes, Layout(format, target())
-    work = _Product(tile, out, x, PackedMatrix(layout, start, height, width // format.block))
+    work = _Product(tile, out, x, PackedMatrix(layout, start, height, width // format.block), terms)
     rows, widest = tile.end_row - tile.first_row, target().lanes == 16
     most = 4 if target().registers == 16 else 6
     streamed = [8, 6, 4, 3, 2, 1] if widest else [*range(most, 0, -1)]
-    # Three rows by four vectors take the fewest loads, which are what holds AVX-512 back.
-    panels, unpacked = (2, [3, 2, 1]) if widest else (1, sorted({most, 4, 2, 1}, reverse=True))
+    panels, unpacked = 1, sorted({most, 4, 2, 1}, reverse=True)
+    if widest or layout.inputs.crossed:  # three rows by four vectors take the fewest instructions
+        panels, unpacked = 2, [3, 2, 1]
     columns = tile.end_column - tile.first_column + (layout.rows - 1)
     many = rows > (6 if most == 4 else 2) * streamed[0]  # else unpacking again beats a copy
     rest = tile.first_column + select(many, columns - columns % (panels * layout.rows), 0)

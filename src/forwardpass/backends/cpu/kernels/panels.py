@@ -145,25 +145,28 @@ class WideBlock(_Block):
     """
 
     def fill(self, packed: PackedBlock) -> None:
-        layout, vectors = self.layout, range(self.layout.rows // target().lanes)
-        for chunk in loop(layout.chunks):
-            read = packed.operands(chunk)
-            for v in vectors:
-                quads = [read(quad, v) for quad in range(layout.chunk // 4)]
-                for quad, operands in enumerate(_regrouped(quads)):
-                    self.place(chunk * layout.chunk + 4 * quad, v, U32)[0] = operands
-        for v in vectors:
+        self.fill_codes(packed)
+        for v in range(self.layout.rows // target().lanes):
             self.place(self.format.block, v, F32)[0] = packed.scale(v)
             for run in loop(self.format.runs) if self.format.runs > 1 else ():
                 self.place(self._multiplier_at(run), v, I32)[0] = packed.multiplier(run, v)
             for number, offset in enumerate(packed.offsets(v)):
                 self.place(self._offset_at(number), v, F32)[0] = offset
 
+    def fill_codes(self, packed: PackedBlock) -> None:
+        layout = self.layout
+        for chunk in loop(layout.chunks):
+            read = packed.operands(chunk)
+            for v in range(layout.rows // target().lanes):
+                quads = [read(quad, v) for quad in range(layout.chunk // 4)]
+                for quad, operands in enumerate(_regrouped(quads)):
+                    self.place(chunk * layout.chunk + 4 * quad, v, U32)[0] = operands
+
     def _multiplier_at(self, run: Index) -> Index:
         return self.format.block + 4 + 4 * run
 
-    def _offset_at(self, run: int) -> int:
-        return self.layout.wide_block_bytes - 4 * self.format.runs + 4 * run
+    def _offset_at(self, run: int) -> Index:
+        return self._multiplier_at(0) + 4 * (self.format.runs * (self.format.runs > 1) + run)
 
     def operands(self, chunk: Value) -> Operands:
         return lambda quad, vector: self._field(chunk * self.layout.chunk + 4 * quad, vector, U32)

@@ -37,14 +37,14 @@ def homeless(rows: int, vectors: int) -> list[Cell]:
     return list(product(range(rows), range(vectors)))[fitting:]
 
 
-def _broadcast(place: Pointer) -> Value:
+def broadcast(place: Pointer) -> Value:
     return place.view(I32)[0].splat(target().lanes)
 
 
 def _input_quads(x: Pointer, quads: range) -> Iterator[Value]:
     """Each in all the lanes. x86 broadcasts as it loads; Arm's `sdot` can pick a lane itself."""
     if target().byte_dot != "signed":
-        yield from (_broadcast(x + 4 * quad) for quad in quads)
+        yield from (broadcast(x + 4 * quad) for quad in quads)
         return
     for first in quads[::4]:
         four = x.view(I32).load(first, 4)
@@ -67,7 +67,7 @@ class BlockProduct:
     def add_to(self, totals: dict[Cell, Variable], each_chunk: Callable[[Value], None]) -> None:
         form, sums, results = self.form, self._block_sums(each_chunk), {}
         inputs, scales = self._inputs(), cache(self._scale)
-        input_scales = cache(lambda t: _broadcast(inputs[t] + form.scale_at).view(F32))
+        input_scales = cache(lambda t: broadcast(inputs[t] + form.scale_at).view(F32))
         for t, v in self._in_order():
             scale, excess = scales(v)
             if form.floating:  # one operation converts and scales
@@ -77,12 +77,12 @@ class BlockProduct:
             else:
                 factors = sums[t, v].to(F32) * scale, input_scales(t)
             results[t, v] = add_product(totals[t, v].value, *factors)
-        each_run = zip(*(block.offsets(v) for block, v in self.vectors), strict=True)
-        for run, offsets in enumerate(each_run):
-            for t, x in enumerate(inputs):
-                input_sum = _broadcast(x + (form.sums_at + 4 * run)).view(F32)
-                for v, offset in enumerate(offsets):
-                    results[t, v] = add_product(results[t, v], offset, input_sum)
+        offsets = [block.offsets(v) for block, v in self.vectors]
+        for run in range(self.format.runs * self.format.has_offset):
+            offset = cache(lambda v: next(offsets[v]))
+            input_sum = cache(lambda t, at=form.sums_at + 4 * run: broadcast(inputs[t] + at))
+            for t, v in self._in_order():
+                results[t, v] = add_product(results[t, v], offset(v), input_sum(t).view(F32))
         for cell, result in results.items():
             totals[cell].value = result
 
@@ -124,7 +124,7 @@ class BlockProduct:
         form = self.form
         inputs = self._inputs(chunk * (4 * self.layout.chunk // form.span))
         return [
-            _broadcast(x + form.starts_at + 4 * span) if form.bias else self.zero for x in inputs
+            broadcast(x + form.starts_at + 4 * span) if form.bias else self.zero for x in inputs
         ]
 
     def span_sums(self, chunk: Value, span: int) -> Cells:

@@ -33,6 +33,7 @@ class Resources:
     batch: Batch
     state: SequenceState
     tuner: Tuner
+    head: Tensor | None
     weights: dict[Tensor, Packed] = field(default_factory=dict)
     constants: dict[Tensor, Floats] = field(default_factory=dict)
     summaries: dict[int, Bytes] = field(default_factory=dict)  # attention's, by bytes per page

@@ -49,6 +49,16 @@ class PageForm:
         return self.stored if target().byte_dot == "mixed" else I16
 
     @property
+    def crossed(self) -> bool:
+        """Whether many queries' products are found as in `crossed.py`."""
+        return bool(target().adds_faster_on) and self.kv == "f16" and self.size % _CHUNK == 0
+
+    @property
+    def word_length(self) -> int:
+        """A crossed product adds a query's number to a key's, in 16 bits."""
+        return WORD_LENGTH // 2 if self.crossed else WORD_LENGTH
+
+    @property
     def per_lane(self) -> int:
         return 4 // self.operand.bytes
 
@@ -190,7 +200,7 @@ def _encode(
             place[0] = maths.to_half(largest(numbers, count) / 127.0)
         else:
             reach = length(numbers, count) if is_key else largest(numbers, count)
-            upward = (1 + 2**-8) / (WORD_LENGTH if is_key else WORD_VALUE)  # past any rounding
+            upward = (1 + 2**-8) / (form.word_length if is_key else WORD_VALUE)  # past any rounding
             place[0] = maths.to_bfloat(reach * upward)
         round_numbers(codes + first, numbers, count, page.scales(place, 1)[0])
     return codes

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 
-from forwardpass.backends.cpu.kernels.attention import pages
+from forwardpass.backends.cpu.kernels.attention import crossed, pages
 from forwardpass.backends.cpu.kernels.attention.pages import HeadPage, PageForm
 from forwardpass.backends.cpu.kernels.tile import in_groups, pieces, round_up
 from forwardpass.backends.step import PAGE_SIZE
-from forwardpass.jit.control import Variable, loop
+from forwardpass.jit.control import Variable, loop, when
 from forwardpass.jit.function import target
 from forwardpass.jit.instructions import dot_bytes, dot_words, pin
 from forwardpass.jit.maths import fma, sum_lanes
@@ -21,6 +21,7 @@ from forwardpass.jit.types import F32, I8, I16, I32
 from forwardpass.jit.values import Value, as_value, constant, select
 
 QUERY_TILES = (6, 4, 3, 2, 1)
+_LEAST_CROSSED = 9  # queries; fewer would not repay the work on the page alone
 Cell = tuple[int, int]  # a query of a tile, and the first column of one of its vectors
 
 
@@ -80,12 +81,45 @@ class _Tile:
         return {cell: total.value for cell, total in totals.items()}
 
 
-def _tiles(count: Value, width: int, sizes: Sequence[int] = QUERY_TILES) -> Iterator[_Tile]:
+def _tiles(first: Index, end: Value, width: int, sizes: Sequence[int]) -> Iterator[_Tile]:
     spare = target().registers - 2
-    for query, queries in in_groups(0, count, sizes):
+    for query, queries in in_groups(first, end, sizes):
         vectors = max(n for n in (1, 2, 4, 8) if n * queries + min(n, queries) <= spare)
         for column, columns in pieces(width, vectors * target().lanes):
             yield _Tile(query, queries, column, columns)
+
+
+def how_many_crossed(form: PageForm, count: Value, all_seen: Value) -> Index:
+    """Of `count` queries. A position that is not written yet might overflow its partner."""
+    worthwhile = all_seen & (count >= _LEAST_CROSSED)
+    return select(worthwhile, count - count % crossed.QUERIES, 0) if form.crossed else 0
+
+
+def _crossed_tiles(
+    left: PerQuery,
+    count: Index,
+    right: Pointer,
+    shape: tuple[int, int],
+    fetch: Callable[[Index, Value, int], None],
+) -> Iterator[tuple[_Tile, dict[Cell, Value]]]:
+    """Each with its sums. `right` is [steps, columns] lanes; `fetch` is a `HeadPage.prefetch`."""
+    if isinstance(count, int):
+        return
+    (steps, width), columns = shape, crossed.VECTORS * target().lanes
+
+    def paced(column: Value) -> Iterator[Value]:
+        for step in loop(steps // 2):
+            fetch(4 * steps * column, step, 8 * columns)
+            yield step
+
+    with when(count > 0):
+        numbers = crossed.Right(right, steps, width)
+        for query in loop(0, count, crossed.QUERIES):
+            rows = [left.part(query)[q] for q in range(crossed.QUERIES)]
+            starts = [crossed.left_start(row, steps) for row in rows]
+            for column in loop(0, width, columns):
+                sums = numbers.sums(rows, starts, column, paced(column))
+                yield _Tile(query, crossed.QUERIES, column, columns), sums
 
 
 def _zero(form: PageForm) -> Value:
@@ -114,7 +148,7 @@ def round_query(out: Pointer, x: Pointer, gain: Value, form: PageForm) -> None:
     for first, count in pieces(form.size, form.group):
         codes, factors = out.view(form.operand) + first, _factors_at(out, form, first // form.group)
         if form.operand == I16:
-            scale = pages.length(x + first, count) * (1 / pages.WORD_LENGTH)
+            scale = pages.length(x + first, count) * (1 / form.word_length)
         else:
             scale = pages.largest(x + first, count) * (1 / 127)
         pages.round_numbers(codes, x + first, count, scale)
@@ -137,11 +171,19 @@ def score(
     count: Value,
     page: HeadPage,
     upcoming: HeadPage,
+    crossing: Index = 0,
     sizes: Sequence[int] = QUERY_TILES,
 ) -> None:
-    """out[query][position] = query · key."""
+    """out[query][position] = query · key. `crossing` is from `how_many_crossed`."""
     form = page.form
-    for tile in _tiles(count, PAGE_SIZE, sizes):
+    shape = form.columns // form.per_lane, PAGE_SIZE
+    for tile, sums in _crossed_tiles(
+        queries, crossing, page.key_at(0, 0), shape, upcoming.prefetch
+    ):
+        _store_scores(
+            out.part(tile.query, tile.column), queries.part(tile.query), page, tile, 0, sums
+        )
+    for tile in _tiles(crossing, count, PAGE_SIZE, sizes):
         rows, results = queries.part(tile.query), out.part(tile.query, tile.column)
         for first, columns in pieces(form.columns, form.group):
             steps = loop(first // form.per_lane, (first + columns) // form.per_lane)
@@ -164,6 +206,18 @@ def _score_group(
         return page.operands(page.key_at(step, tile.column) + c * form.per_lane, lanes)
 
     sums = tile.sums(form, steps, lambda k, q, c: rows[q] + k, keys, start, unsigned_left=False)
+    _store_scores(out, rows, page, tile, group, sums)
+
+
+def _store_scores(
+    out: PerQuery,
+    rows: PerQuery,
+    page: HeadPage,
+    tile: _Tile,
+    group: Index,
+    sums: dict[Cell, Value],
+) -> None:
+    form, lanes = page.form, target().lanes
     scales = cache(lambda c: page.scales(page.key_scales(group) + (tile.column + c), lanes))
     for (q, c), total in sorted(sums.items(), key=lambda item: item[0][1]):
         scores = _as_floats(total)
@@ -183,12 +237,20 @@ def weigh_values(
     page: HeadPage,
     seen: tuple[Value, Value],
     upcoming: HeadPage,
+    crossing: Index,
 ) -> Iterator[tuple[Value, Index, dict[Cell, Value]]]:
     """Σ weight · value over the positions in `seen`. Yields each tile's first query, first column
     and sums. A query's row of `weights` is [groups, positions].
     """
     form, per_lane = page.form, page.form.per_lane
-    for tile in _tiles(count, form.size):
+    shape = PAGE_SIZE // per_lane, form.size
+
+    def fetch(before: Index, step: Value, size: int) -> None:
+        upcoming.prefetch(before + form.half_bytes, step, size)
+
+    for tile, sums in _crossed_tiles(weights, crossing, page.value_at(0, 0), shape, fetch):
+        yield tile.query, tile.column, {cell: total.to(F32) for cell, total in sums.items()}
+    for tile in _tiles(crossing, count, form.size, QUERY_TILES):
         steps = loop(seen[0] // per_lane, (seen[1] + (per_lane - 1)) // per_lane)
         before = form.half_bytes + tile.column * (form.half_bytes // form.size)
         steps = _paced(steps, upcoming, before, tile.columns)

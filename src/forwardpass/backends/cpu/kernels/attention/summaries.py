@@ -149,10 +149,11 @@ class Queries:
         """`start` is the page's first position. `upcoming` is fetched from memory meanwhile."""
         scratch, last_row = self.scratch, self.count // self.heads.group - 1
         position = self.position - start
-        products.score(scratch.scores, scratch.queries, self.count, page, upcoming)
+        masked = (self.last_seen(0) - start < PAGE_SIZE - 1) | (position + last_row >= self.window)
+        crossing = products.how_many_crossed(page.form, self.count, ~masked)
+        products.score(scratch.scores, scratch.queries, self.count, page, upcoming, crossing)
         if page.form.kv != "f32":
             self._read_value_scales(page)
-        masked = (self.last_seen(0) - start < PAGE_SIZE - 1) | (position + last_row >= self.window)
         for needs_mask, condition in ((True, masked), (False, ~masked)):
             with when(condition):
                 for query in loop(self.count):
@@ -163,7 +164,7 @@ class Queries:
             _add(out.rows[query] + self.heads.sums_at, sums, scratch.old[query], scratch.new[query])
         end = minimum(self.last_seen(last_row) + 1 - start, PAGE_SIZE)
         seen = maximum(position - self.window + 1, 0), end  # other positions may hold NaN
-        tiles = products.weigh_values(scratch.weights, self.count, page, seen, upcoming)
+        tiles = products.weigh_values(scratch.weights, self.count, page, seen, upcoming, crossing)
         for first, column, cells in tiles:
             rows, old, new = out.rows.part(first, column), scratch.old + first, scratch.new + first
             factors = {q: (old[q], new[q]) for q in {q for q, _ in cells}}
