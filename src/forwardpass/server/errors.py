@@ -32,11 +32,14 @@ class Refusal(ForwardPassError):
 
 def explained(error: Exception) -> ForwardPassError:
     """What to tell the client. A bug is logged, but not its text, which may quote a prompt."""
+    # Its frames hold the request's body, and the futures that hold the error in turn. Such a
+    # cycle would stay until the collector runs, which may be a thousand requests later.
+    frames, error.__traceback__ = error.__traceback__, None
     if isinstance(error, EngineError):
         logging.getLogger(__name__).error("%s", error)
     if isinstance(error, ForwardPassError):
         return error
-    stack = "".join(traceback.format_tb(error.__traceback__))
+    stack = "".join(traceback.format_tb(frames))
     logging.getLogger(__name__).error("%s while answering:\n%s", type(error).__name__, stack)
     return Refusal(500, f"internal error ({type(error).__name__}): see the server's log")
 
