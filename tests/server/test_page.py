@@ -314,6 +314,52 @@ def test_search_export_and_import(chat, expect):
     assert {conversation["id"]: conversation for conversation in again} == by_id
 
 
+def archive_of(id, files=()):
+    message = {"id": "a", "parent": None, "role": "user", "content": "Zürich\nCafé", "files": []}
+    about = {"id": id, "title": f"Grüße {id}", "updated": 1, "leaf": "a"}
+    conversation = about | {"messages": [message], "drafts": [], "files": [*files]}
+    return {"format": "forwardpass.chats", "version": 1, "conversations": [conversation]}
+
+
+def test_import_of_a_file_that_was_saved_again(chat, expect):
+    def text_of(id, **changes):
+        text = json.dumps(archive_of(id) | changes, indent=2, sort_keys=True, ensure_ascii=False)
+        return f"{text}\n\n".replace("\n", "\r\n")
+
+    for data, problem in (
+        (text_of("x").encode("cp1252"), "not in UTF-8"),
+        (b"", "is empty"),
+        (json.dumps(archive_of("x")).encode("utf-16-le"), "not in UTF-8"),
+        (text_of("x", version="1").encode(), '"1" stands in place of version 1'),
+        (text_of("x").encode("utf-32"), "not in UTF-8"),
+        (text_of("x").replace('"version": 1', '"version": 1,').encode(), "in JSON at position"),
+        (b"[]", "not a file of this page's chats"),
+    ):
+        upload(chat, "#archive", "chats.json", data)
+        expect(chat.get_by_role("alert")).to_contain_text(problem)
+    assert titles(chat).count() == 0
+
+    encodings = ["utf-8", "utf-16-le", "utf-16-be"]
+    for count, name in enumerate(encodings, 1):
+        upload(chat, "#archive", "chats.json", f"\ufeff{text_of(name)}".encode(name))
+        expect(titles(chat)).to_have_count(count)
+    with chat.expect_download() as download:
+        button(chat, "Export all").click()
+    exported = json.loads(download.value.path().read_bytes())["conversations"]
+    assert exported == [archive_of(name)["conversations"][0] for name in encodings]
+
+
+def test_an_import_whose_attachment_does_not_fit(chat, expect):
+    chat.evaluate("""() => { const put = IDBObjectStore.prototype.put;
+        IDBObjectStore.prototype.put = function (record) {
+            const request = put.call(this, record);
+            if (record.kind === "file") request.onsuccess = () => this.transaction.abort();
+        } }""")
+    archive = archive_of("x", [{"id": "f", "name": "f.txt", "text": "large"}])
+    upload(chat, "#archive", "chats.json", json.dumps(archive).encode())
+    expect(chat.get_by_role("alert")).to_contain_text("does not fit in this browser's storage")
+
+
 def test_a_full_disk_and_the_last_releases_tab(chat, expect):
     turns = [{"role": "user", "content": "Old"}]
     turns.append({"role": "assistant", "content": "Kept", "reasoning": "", "settings": {}})

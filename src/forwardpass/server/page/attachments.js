@@ -14,25 +14,32 @@ export async function readAttachment(file) {
   const limit = isPicture ? MAX_PICTURE_BYTES : MAX_TEXT_BYTES;
   const unreadable = () => Promise.reject(new Error(`${name} can't be read. If it is a folder, attach its files.`));
   const start = new Uint8Array(await file.slice(0, 4096).arrayBuffer().catch(unreadable));
-  const encoding = isPicture || encodingOf(start, name);
+  if (!isPicture && isBinary(start)) throw new Error(`${name} is neither a picture nor plain text. Paste its text, or attach a screenshot.`);
   if (size > limit) throw new Error(`${name} is over ${limit / 1e6} MB. Attach a smaller ${isPicture ? "picture" : "part of it"}.`);
   if (!size) throw new Error(`${name} is empty.`);
   if (isPicture) return { id: newId(), name, url: await dataUrl(file).catch(unreadable) };
-  const bytes = await file.arrayBuffer().catch(unreadable);
+  const text = decode(await file.arrayBuffer().catch(unreadable), name);
+  return { id: newId(), name, text: text.replace(/\r\n?/g, "\n") };
+}
+
+/** The text of the file `name`: UTF-8, or UTF-16 with a byte-order mark. Throws for any other encoding. */
+export function decode(buffer, name) {
+  const bytes = new Uint8Array(buffer);
   try {
-    return { id: newId(), name, text: new TextDecoder(encoding, { fatal: true }).decode(bytes).replace(/\r\n?/g, "\n") };
+    return new TextDecoder(encodingOf(bytes), { fatal: true }).decode(bytes);
   } catch {
-    throw new Error(`${name} is not in UTF-8. Save it as UTF-8, and attach it again.`);
+    throw new Error(`${name} is not in UTF-8. Save it as UTF-8, and try again.`);
   }
 }
 
-function encodingOf(start, name) {
+function encodingOf(start) {
   if (start[0] === 0xff && start[1] === 0xfe) return "utf-16le";
   if (start[0] === 0xfe && start[1] === 0xff) return "utf-16be";
-  if (start.includes(0) || String.fromCharCode(...start.subarray(0, 4)) === "%PDF") {
-    throw new Error(`${name} is neither a picture nor plain text. Paste its text, or attach a screenshot.`);
-  }
   return "utf-8";
+}
+
+function isBinary(start) {
+  return encodingOf(start) === "utf-8" && (start.includes(0) || String.fromCharCode(...start.subarray(0, 4)) === "%PDF");
 }
 
 function dataUrl(file) {

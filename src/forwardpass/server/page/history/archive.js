@@ -1,6 +1,7 @@
 // Conversations as a JSON file, to keep or to take to another browser.
 
 import { newAnswer } from "../answer.js";
+import { decode } from "../attachments.js";
 import { Conversation } from "./conversation.js";
 import { flush } from "./store.js";
 
@@ -21,11 +22,19 @@ export async function exportChats(ids) {
 export async function importChats(file) {
   const refuse = (problem) => new Error(`${file.name} ${problem}`);
   if (file.size > MAX_BYTES) throw refuse("is over 500 MB. Export its chats one by one.");
-  const archive = await file.text().then(JSON.parse).catch(() => null);
-  if (archive?.format !== FORMAT) throw refuse("is not a whole file of chats. Choose one that Export wrote.");
-  if (archive.version !== VERSION) throw refuse(`has version ${archive.version} of the format. Upgrade forwardpass.`);
-  let conversations;
+  if (!file.size) throw refuse("is empty.");
+  const json = decode(await file.arrayBuffer(), file.name);
+  if (json.slice(0, 2).includes("\0")) throw refuse("is not in UTF-8. Save it as UTF-8, and try again.");
+  let archive, conversations;
   try {
+    archive = JSON.parse(json);
+  } catch (error) {
+    throw refuse(`is not a whole file of chats (${error.message}). Choose one that Export wrote.`);
+  }
+  if (archive?.format !== FORMAT) throw refuse("is not a file of this page's chats. Choose one that Export wrote.");
+  if (archive.version > VERSION) throw refuse(`has version ${archive.version} of the format. Upgrade forwardpass.`);
+  try {
+    is(`version ${VERSION}`, (version) => version === VERSION)(archive.version);
     conversations = list(checked)(archive.conversations);
   } catch (error) {
     throw refuse(`is damaged (${error.message}), so nothing was imported. Export it again.`);

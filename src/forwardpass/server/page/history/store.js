@@ -17,6 +17,7 @@ const unsaved = new Map(); // by key, until the database has them
 let lastTime = 0;
 let timer = null;
 let closing = false;
+let writing = Promise.resolve(true); // the last batch
 const ownName = LEFT + newId();
 
 const database = new Promise((resolve, reject) => {
@@ -63,12 +64,15 @@ export const recordsOf = (conversation) => read((records) => records.getAll(ever
 export const recordsOfKind = (kind) => read((records) => records.index("kind").getAll(kind));
 
 /** Resolves to whether all the changes so far are safe. Those that are not go with the next. */
-export async function flush() {
+export function flush() {
   clearTimeout(timer);
   timer = null;
-  const batch = [...unsaved].filter(([, change]) => !change.underWay);
+  return (writing = writing.then(writeUnsaved));
+}
+
+async function writeUnsaved() {
+  const [batch, changes] = [[...unsaved], [...unsaved.values()]];
   if (!batch.length) return true;
-  const changes = batch.map(([, change]) => Object.assign(change, { underWay: true }));
   try {
     const transaction = (await database).transaction("records", "readwrite");
     for (const change of changes) apply(transaction.objectStore("records"), change);
@@ -77,7 +81,6 @@ export async function flush() {
       transaction.onabort = () => reject(transaction.error);
     });
   } catch (error) {
-    for (const change of changes) change.underWay = false;
     tell("failure", error);
     return false;
   }
