@@ -72,8 +72,8 @@ class ChatBody(ChoiceOptions, ChatOptions):
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    reasoning: Reasoning | None = None
-    thinking: Reasoning | None = None
+    reasoning: Reasoning = Reasoning()
+    thinking: Reasoning = Reasoning()
     answer_start: Many[int] = []
     # vLLM's clients spell out what the last message's role already says.
     continue_final_message: bool | None = None
@@ -85,7 +85,7 @@ class ChatBody(ChoiceOptions, ChatOptions):
 
     def request(self) -> Request:
         self._check_continuation()
-        reasoning = self.reasoning or self.thinking or Reasoning()
+        reasoning = self.thinking.model_copy(update=self.reasoning.model_dump(exclude_none=True))
         limit, budget = self.max_completion_tokens, reasoning.budget
         effort = self.effort(self.reasoning_effort or reasoning.effort)
         sampling = self.sampling(
@@ -119,12 +119,9 @@ def _with_function_calls(message: Json) -> Json:
                 return custom_call(id, name, text)
         return call
 
-    calls = message.get("tool_calls")
-    return (
-        {**message, "tool_calls": [*map(as_function, calls)]}
-        if isinstance(calls, list)
-        else message
-    )
+    if isinstance(calls := message.get("tool_calls"), list):
+        return {**message, "tool_calls": [*map(as_function, calls)]}
+    return message
 
 
 class ChatCall(ChoiceCall):

@@ -12,6 +12,11 @@ def picture(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def base64_picture(data: str) -> Json:
+    """Some clients send a data URL in its place."""
+    return picture(data if data.startswith("data:") else f"data:;base64,{data}")
+
+
 def content_of(pieces: Iterable[Piece]) -> str | list[Json]:
     """Texts that follow one another become paragraphs."""
     parts: list[Json] = []

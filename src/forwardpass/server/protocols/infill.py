@@ -12,13 +12,13 @@ from forwardpass.llm.service import Service
 from forwardpass.server.errors import Json, openai_error
 from forwardpass.server.protocols.call import Call, Event
 from forwardpass.server.protocols.fields import History, Limit, Many, Stops
-from forwardpass.server.protocols.options import Options
+from forwardpass.server.protocols.options import NO_PENALTIES, Options
 from forwardpass.server.protocols.tables.chat import INFILL
 from forwardpass.text.prompt.infill import OtherFile
 
 # For each of llama.cpp's `samplers`, the settings that turn it off.
 _TURNED_OFF: dict[str, Json] = {
-    "penalties": {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+    "penalties": NO_PENALTIES,
     "temperature": {"temperature": 1.0},
     "top_k": {"top_k": 0},
     "top_p": {"top_p": 1.0},

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from forwardpass.llm.request import Request
 from forwardpass.server.errors import Json
 from forwardpass.server.protocols.billing import unbilled, without_billing
-from forwardpass.server.protocols.content import Piece, content_of, picture
+from forwardpass.server.protocols.content import Piece, base64_picture, content_of
 from forwardpass.server.protocols.fields import (
     BY_TYPE,
     FEW_TOOLS,
@@ -249,7 +249,7 @@ def _pieces(blocks: Iterable[History]) -> Iterator[Piece]:
             case Document():
                 yield from block.pieces
             case Picture(source=PictureSource(data=data)):
-                yield picture(data if data.startswith("data:") else f"data:;base64,{data}")
+                yield base64_picture(data)
 
 
 def _joined(blocks: Iterable[Text]) -> str:

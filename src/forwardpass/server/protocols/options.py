@@ -12,6 +12,7 @@ from forwardpass.server.protocols.fields import SMALL, Fields, Limit, Many, Sche
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 REASONING_BUDGETS: Mapping[str, int] = {"minimal": 256, "low": 1024, "medium": 4096}
+NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 class Options(Fields):
@@ -52,7 +53,7 @@ class Options(Fields):
         limits = [n for n in (more.get("max_tokens"), self.n_predict) if n not in (None, -1)]
         more["max_tokens"] = min(limits, default=None)
         if self.repeat_last_n == 0:  # it looks back at no token
-            values["repetition_penalty"] = 1.0
+            values |= NO_PENALTIES
         for name, value in more.items():
             if values.get(name) is None:
                 values[name] = value

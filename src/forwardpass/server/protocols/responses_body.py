@@ -101,10 +101,14 @@ class MoreTools(History):
     tools: Tools
 
 
-def _as_items(given: object) -> object:
-    """A string stands for a user message, and a message may leave out its type."""
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list):
+def as_items(given: object) -> object:
+    """A string stands for a user message."""
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _typed_items(given: object) -> object:
+    """A message may leave out its type."""
+    if not isinstance(items := as_items(given), list):
         return items
     return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
 
@@ -129,7 +133,7 @@ class Reasoning(Fields):
 class ResponsesBody(ChatOptions):
     TABLE = RESPONSES
 
-    input: Annotated[Many[Item], BeforeValidator(_as_items), BeforeValidator(unbilled)]
+    input: Annotated[Many[Item], BeforeValidator(_typed_items), BeforeValidator(unbilled)]
     previous_response_id: str | None = None  # `stored.py` has put its conversation in `input`
     store: bool = True
     instructions: Annotated[str, BeforeValidator(without_billing)] = ""
@@ -184,7 +188,9 @@ def _as_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Json]:
             case Message():
                 messages.append({"role": item.role, "content": content_of(_pieces(item.content))})
             case Thought() if item.content or item.summary:
-                assistant()["reasoning_content"] = _joined(item.content or item.summary)
+                message, thought = assistant(), _joined(item.content or item.summary)
+                thoughts = [message.get("reasoning_content"), thought]
+                message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
             case FunctionCall() | CustomCall():
                 name = toolbox.name_of(item.name, item.namespace)
                 if isinstance(item, CustomCall):

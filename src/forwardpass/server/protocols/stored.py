@@ -1,6 +1,7 @@
 """The responses of /v1/responses that later requests may continue. They are kept in memory only."""
 
 from functools import partial
+from typing import NamedTuple
 
 import pydantic_core
 
@@ -12,24 +13,32 @@ from forwardpass.server.errors import Json, Refusal
 from forwardpass.server.pool.catalog import Catalog
 from forwardpass.server.protocols.order import Order, order_for
 from forwardpass.server.protocols.responses import ResponsesCall
+from forwardpass.server.protocols.responses_body import as_items
 
-_OVERHEAD = 256  # bytes of Python's own for each
+_OVERHEAD = 384  # bytes of Python's own for each
+
+
+class _Entry(NamedTuple):
+    """As JSON, whose size is known. They are apart so that a look-up needn't parse a history."""
+
+    input: bytes
+    response: bytes
 
 
 class StoredResponses:
     """Each has its whole conversation, so it outlives those that it continued."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._kept = Recent[str, bytes](max_bytes)  # as JSON, whose size is known
+        self._kept = Recent[str, _Entry](max_bytes)
         self._max_bytes = max_bytes
 
     def order(self, catalog: Catalog, body: Json) -> Order:
         """The body's input is written out in full, and then read as any other."""
-        given, previous = body.get("input"), body.get("previous_response_id")
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        items, previous = as_items(body.get("input")), body.get("previous_response_id")
         if isinstance(previous, str):
-            earlier = self._read(previous, "previous_response_id")
-            history, items = [*earlier["input"], *earlier["response"]["output"]], items or []
+            entry = self._find(previous, "previous_response_id")
+            earlier, response = map(pydantic_core.from_json, entry)
+            history, items = [*earlier, *response["output"]], items or []
         else:
             history = []
         if isinstance(items, list) and (history or any(map(_reference, items))):
@@ -38,18 +47,18 @@ class StoredResponses:
 
     def keep(self, given: object, response: Json) -> bool:
         """Whether there was room for it."""
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        entry = pydantic_core.to_json({"input": items, "response": response})
-        if has_room := len(entry) + _OVERHEAD <= self._max_bytes:
-            self._kept.put(response["id"], entry, len(entry) + _OVERHEAD)
+        entry = _Entry(pydantic_core.to_json(as_items(given)), pydantic_core.to_json(response))
+        size = sum(map(len, entry)) + _OVERHEAD
+        if has_room := size <= self._max_bytes:
+            self._kept.put(response["id"], entry, size)
         return has_room
 
-    def get(self, id: str) -> Json:
-        response: Json = self._read(id)["response"]
+    def get(self, id: str, field: str | None = None) -> Json:
+        response: Json = pydantic_core.from_json(self._find(id, field).response)
         return response
 
     def delete(self, id: str) -> Json:
-        self._read(id)
+        self._find(id)
         self._kept.remove(id)
         return {"id": id, "object": "response", "deleted": True}
 
@@ -58,15 +67,14 @@ class StoredResponses:
         if not (id := _reference(item)):
             return item
         digits = id.partition("_")[2]
-        output = self._read(f"resp_{digits[:24]}", "input")["response"]["output"]
+        output = self.get(f"resp_{digits[:24]}", "input")["output"]
         if found := [each for each in output if each["id"] == id]:
             return found[0]
         raise RequestError(f"no response has the item {id!r:.80}: send the item itself", "input")
 
-    def _read(self, id: str, field: str | None = None) -> Json:
+    def _find(self, id: str, field: str | None = None) -> _Entry:
         if entry := self._kept.get(id):
-            stored: Json = pydantic_core.from_json(entry)
-            return stored
+            return entry
         cause = "only the most recently used are kept, until the server stops"
         cause = cause if self._max_bytes else "this server stores none"
         message = f"response {id!r:.80} not found: {cause}"

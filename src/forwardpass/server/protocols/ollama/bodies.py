@@ -10,7 +10,7 @@ from forwardpass.errors import RequestError
 from forwardpass.llm.request import Request
 from forwardpass.sampling.settings import Sampling
 from forwardpass.server.errors import Json
-from forwardpass.server.protocols.content import content_of, picture
+from forwardpass.server.protocols.content import base64_picture, content_of
 from forwardpass.server.protocols.fields import (
     FEW_TOOLS,
     Fields,
@@ -120,9 +120,8 @@ class Message(History):
 
 
 def _content(text: str, images: Sequence[str]) -> str | list[Json]:
-    """A picture is bare base64, and comes before its text."""
-    urls = (each if each.startswith("data:") else f"data:;base64,{each}" for each in images)
-    return content_of([*map(picture, urls), text])
+    """A picture comes before its text."""
+    return content_of([*map(base64_picture, images), text])
 
 
 class Tool(Fields):

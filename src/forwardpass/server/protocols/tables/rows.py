@@ -88,7 +88,8 @@ def _screened_fields(fields: dict[str, Any], table: Table, path: str) -> dict[st
         elif row.status != "harmless" and value not in row.neutral:
             where = f"{path}.{name}".removeprefix(".")
             if row.status == "honoured":
-                kept[name] = screened(value, row.inside, where) if row.inside else value
+                rest = screened(value, row.inside, where) if row.inside else None
+                kept[name] = value if rest is None else rest  # only a list's items are left out
             elif value not in (None, "", []):
                 raise RequestError(f"{where} is not supported: {row.note}", where)
     return kept
