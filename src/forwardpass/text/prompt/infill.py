@@ -28,20 +28,18 @@ class OtherFile(NamedTuple):
     text: str
 
 
-def _find_markers(vocabulary: Vocabulary) -> tuple[dict[str, int], Sequence[str] | None]:
-    """Code Llama's are ordinary tokens, so the added ones are not enough."""
-    ids = {text: id for id, text in enumerate(vocabulary.tokens) if text.endswith((">", "]"))}
-    return ids, next((texts for texts in _MARKERS if ids.keys() >= set(texts)), None)
+def _find_markers(vocabulary: Vocabulary) -> Sequence[str] | None:
+    return next((texts for texts in _MARKERS if vocabulary.bracketed.keys() >= set(texts)), None)
 
 
 def can_infill(vocabulary: Vocabulary) -> bool:
-    return _find_markers(vocabulary)[1] is not None
+    return _find_markers(vocabulary) is not None
 
 
 class Infill:
     def __init__(self, vocabulary: Vocabulary, model_name: str) -> None:
         self._vocabulary = vocabulary
-        ids, markers = _find_markers(vocabulary)
+        ids, markers = vocabulary.bracketed, _find_markers(vocabulary)
         if markers is None:
             raise RequestError(
                 f"{model_name} has no tokens for filling in the middle: leave out the suffix, "

@@ -59,6 +59,11 @@ class Vocabulary:
     def control(self) -> frozenset[int]:
         return frozenset(token.id for token in self.added if token.control)
 
+    @cached_property
+    def bracketed(self) -> dict[str, int]:
+        """The ids of all that may be markers. Code Llama's are not among its added tokens."""
+        return {text: id for id, text in enumerate(self.tokens) if text.endswith((">", "]"))}
+
     @property
     def mask(self) -> AddedToken | None:
         """The token that a masked language model fills in."""
