@@ -1,10 +1,12 @@
 """Schemas as libraries write them: what the grammar allows, and what validation then finds."""
 
+import gc
 import itertools
 import json
 import random
 import re
 import uuid
+import weakref
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,6 +23,7 @@ from forwardpass.errors import RequestError
 from forwardpass.grammar.checker import Checker
 from forwardpass.grammar.schema.normal import normalized
 from forwardpass.grammar.schema.patterns import opposite, whole_matches
+from forwardpass.grammar.schema.regexes import compiled
 from forwardpass.grammar.schema.validation import violation
 from forwardpass.text.reply.offer import Offer
 
@@ -48,6 +51,7 @@ ENFORCED = [
     (text(pattern=r"^[\w-.]{1,4}$"), ["a-_."], ["é"]),
     (text(pattern=r"^\bab\b$"), ["ab"], ["abc"]),
     (text(pattern=r"\bab\b"), ["ab", "x ab."], ["xab", "abx"]),
+    (text(pattern=r"^[\uD83D\uDE00-\uD83D\uDE4F]{2}$"), ["😀🙏"], ["😀", "\ufffd\ufffd"]),
     (text(pattern=r"^a|b$"), ["ax", "xb"], ["xa"]),
     (text(pattern=r"^(?!\.)[a-z.]{1,4}$"), ["a.b"], [".ab"]),
     (text(pattern=r"^(?=.*\d)(?=.*[A-Z]).{3,}$"), ["a1B"], ["a1b", "aBc"]),
@@ -234,3 +238,24 @@ def test_pydantic_types():
     assert (parsed.id, parsed.numbers, parsed.point) == (uuid.UUID(UUID4), {1, 2}, {"y": 1})
     assert parsed.pet == Cat(kittens=[Dog()])
     assert not can_write(Everything, given | {"pet": {}})
+
+
+def test_large_patterns_do_not_pile_up():
+    patterns = [weakref.ref(compiled(f"a{{{30_000 + n}}}")) for n in range(6)]  # 3 MB each
+    assert [bool(pattern()) for pattern in patterns] == [False] * 4 + [True] * 2
+
+
+def test_validating_makes_no_class():
+    violation(1, INTEGER)
+    gc.collect()
+    classes = len(object.__subclasses__())
+    assert violation(1, INTEGER) is None and violation("1", INTEGER) == "$ breaks `type`"
+    assert len(object.__subclasses__()) == classes
+
+
+def test_the_latest_grammars_are_kept():
+    def compile(number):
+        return compiler(vocabulary()).compile(Sampling(regex=f"kept{number}"), None)
+
+    first = [compile(number) for number in range(17)]
+    assert compile(1) is first[1] and compile(0) is not first[0]

@@ -1,6 +1,5 @@
 """From a request's constraint and tools to a matcher over the model's tokens."""
 
-import functools
 from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -17,6 +16,7 @@ from forwardpass.grammar.matcher import Matcher
 from forwardpass.grammar.rehearsal import rehearse
 from forwardpass.grammar.reply import reply_grammar
 from forwardpass.grammar.sources import grammar_for, plain_schema
+from forwardpass.recent import Recent
 from forwardpass.sampling.settings import Sampling, constraint_of
 from forwardpass.text.reply.offer import Offer
 from forwardpass.text.reply.reader import ReplyFormat
@@ -25,7 +25,8 @@ from forwardpass.text.tokenizer.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from forwardpass.grammar.checker import Checker
 
-_KEPT = 16  # compiled grammars
+# llguidance doesn't tell a matcher's size, so its grammar's length stands for that.
+_KEPT_CHARACTERS = 16 * MAX_GRAMMAR
 
 # The CPU seconds that a stranger's request may take.
 _TO_TRANSLATE = 0.6  # GBNF, or a schema
@@ -43,7 +44,7 @@ class GrammarCompiler:
         self._spaced = vocabulary.space_prefix.applies(first=True)
         self._tokenizer = LLTokenizer(TokenizerWrapper(spelling), eos_token=spelling.end_tokens)
         self._special = tuple((id, spelling.tokens[id]) for id in spelling.special_token_ids)
-        self._compiled = functools.lru_cache(_KEPT)(self._compile)
+        self._kept = Recent[tuple[str, str, bool], Matcher](_KEPT_CHARACTERS)
 
     def compile(
         self, sampling: Sampling, format: ReplyFormat | None, untrusted: bool = False
@@ -88,6 +89,12 @@ class GrammarCompiler:
             opens_turn = format is not None and format.start != "continued" and not format.style
             return Labels(texts, self._spelling, self._spelling.tokens, opens_turn and self._spaced)
         return None
+
+    def _compiled(self, grammar: str, field: str, untrusted: bool) -> Matcher:
+        if (matcher := self._kept.get(key := (grammar, field, untrusted))) is None:
+            matcher = self._compile(*key)
+            self._kept.put(key, matcher, max(len(grammar), MAX_GRAMMAR))  # a short one may be large
+        return matcher
 
     def _compile(self, grammar: str, field: str, untrusted: bool) -> Matcher:
         check_length(grammar, field, MAX_TOOLS_GRAMMAR if field == "tools" else MAX_GRAMMAR)

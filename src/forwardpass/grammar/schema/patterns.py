@@ -1,6 +1,7 @@
 """Turns a `pattern` into regexes for the whole string, with no anchors and no look-around."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby, takewhile
@@ -21,6 +22,7 @@ from forwardpass.grammar.schema.regexes import (
     parse,
     written,
 )
+from forwardpass.recent import Recent
 
 _AHEAD, _NOT_AHEAD = "(?=", "(?!"
 _WORD = [code for code in range(128) if re.match(r"\w", chr(code))]
@@ -28,15 +30,21 @@ _WORD = [code for code in range(128) if re.match(r"\w", chr(code))]
 _NOT_WORD = [code for code in (*range(128), *range(0x2000, 0x203F)) if code not in _WORD]
 _NO_CHARACTER = f"[^{ANY[1:]}"
 _MOST_STATES, _LONGEST = 200, 20_000  # of an opposite
+_translated = Recent[str, tuple[str, ...]](4 << 20)
 
 
-@lru_cache(256)
 def whole_matches(pattern: str) -> tuple[str, ...]:
     """A string has to match them all. Look-aheads at the start each give one of their own.
 
     Other look-arounds, and back-references, are left for the validation.
     """
-    tree = parse(pattern)
+    if (found := _translated.get(pattern)) is None:
+        found = _whole_matches(parse(pattern))
+        _translated.put(pattern, found, sum(map(sys.getsizeof, (pattern, found, *found))))
+    return found
+
+
+def _whole_matches(tree: Group) -> tuple[str, ...]:
     if len(tree.branches) > 1 or not any(map(_looks_ahead, _leading(tree.branches[0]))):
         return (written(_whole(tree)),)
     leading = _leading(tree.branches[0])

@@ -1,13 +1,16 @@
 """Reads a schema's `pattern`, which is JavaScript, for Python and as a tree."""
 
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 import regex
 
+from forwardpass.recent import Recent
+
 _CLASS = r"\[\^?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*\]"
+_PAIR = r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})"  # one character in UTF-16
 _ESCAPE = r"\\(?:[pPux]\{[^}]*\}|[pP].|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[A-Za-z]|k<\w+>|U\w{8}|.)"
 _OPENER = r"\((?:\?(?:<?[=!]|P?<\w+>|[a-z-]*[:)]))?"
 _COUNT = r"\{(\d+)(,?)(\d*)\}"
@@ -42,11 +45,20 @@ Nodes = tuple[Node, ...]
 ANYTHING = Repeat(ANY, 0, None)
 
 
-@lru_cache(256)
+# The package writes repetitions out, so `(a{1000}){1000}` takes 100 MB.
+_compiled = Recent[str, regex.Pattern[str]](8 << 20)
+_LARGE = 32 << 10  # bytes
+
+
 def compiled(pattern: str) -> regex.Pattern[str]:
     """With JavaScript's meaning: `\\d`, `\\w` and `\\b` are ASCII."""
-    own = {END: r"\Z", BOUNDARY: r"(?a:\b)", r"\B": r"(?a:\B)"}
-    return regex.compile("".join(own.get(token, token) for token in _tokens(pattern)))
+    if (found := _compiled.get(pattern)) is None:
+        own = {END: r"\Z", BOUNDARY: r"(?a:\b)", r"\B": r"(?a:\B)"}
+        found = regex.compile("".join(own.get(token, token) for token in _tokens(pattern)))
+        _compiled.put(pattern, found, size := sys.getsizeof(found) + sys.getsizeof(pattern))
+        if size > _LARGE:
+            regex.purge()  # its own cache keeps 500 of any size
+    return found
 
 
 def parse(pattern: str) -> Group:
@@ -97,7 +109,12 @@ def _group(tokens: Iterator[str], opener: str) -> Group:
 
 
 def _tokens(pattern: str) -> list[str]:
+    pattern = re.sub(rf"{_PAIR}|\\.", _pair_joined, pattern)
     return [_token(found[0]) for found in _TOKEN.finditer(pattern)]
+
+
+def _pair_joined(escape: re.Match[str]) -> str:
+    return bytes.fromhex(escape[1] + escape[2]).decode("utf-16-be") if escape[1] else escape[0]
 
 
 def _token(token: str) -> str:

@@ -3,6 +3,7 @@
 Its version 1 encodes some 30 times faster, but first needs 0.3 to 4 s to build its tables.
 """
 
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -98,14 +99,15 @@ def _character_check() -> Callable[[str], bool]:
     pattern = "|".join(rf"{n}\p{{{kind}}}" for n, kind in enumerate(_KINDS))
     model = {"type": "BPE", "vocab": dict(zip(_BYTES, range(256), strict=True)), "merges": []}
     unmatched = pipeline_encoder({**_cutting([pattern], "Removed"), "model": model})
-    agreed: set[int] = set()
+    agreed = np.zeros(sys.maxunicode + 1, bool)
+    agreed[:128] = True
 
     def knows(text: str) -> bool:
         codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
-        new = set(np.unique(codes[codes > 127]).tolist()) - agreed
+        new = np.unique(codes[~agreed[codes]]).tolist()
         probe = "".join(f"{n}{chr(code)} " for code in new for n in range(len(_KINDS)))
         if alike := bytes(unmatched(probe)) == regex.sub(pattern, "", probe).encode():
-            agreed.update(new)
+            agreed[new] = True
         return alike
 
     return knows
