@@ -18,6 +18,7 @@ GRAMMARS = [
     'start: AB{2,3} /[()]/?\nAB: "a".."b"',
     'start: WORD "(" WORD\n%import common.WORD',
     'start: "a" "b"+ "("\n%ignore ")"',
+    'start: "a"\n  | "\\x62"',
 ]
 
 
@@ -34,6 +35,14 @@ def test_the_same_texts_match(grammar):
         assert bool(regex.fullmatch(text)) == (fits and matcher.is_accepting()), text
         matches += bool(regex.fullmatch(text))
     assert matches
+
+
+def test_an_escaped_backslash_escapes_nothing():
+    assert re.fullmatch(as_regex(r'start: "\\x41\x41"'), r"\x41A")
+
+
+def test_a_comment_may_stand_between_alternatives():
+    assert re.fullmatch(as_regex('start: "a"\n\n  // or else\n  | "b"'), "b")
 
 
 def test_arithmetic_nests():
@@ -60,8 +69,10 @@ def test_arithmetic_nests():
             "large",
         ),
         ("start: " + "(" * 5000, "recursion"),
+        ('start: "a"..', "range has no end"),
+        ('start: "' + '\\"' * 29_000, "never closed"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_grammar_that_cannot_be_enforced(grammar, cause):
     with pytest.raises(RequestError, match=cause):

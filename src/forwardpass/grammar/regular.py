@@ -16,7 +16,7 @@ _DEPTHS = (8, 6, 4, 3, 2)  # of nesting: the first that fits is taken
 _MAX_LENGTH = 60_000  # characters, of the grammar and of the expression
 
 _TOKEN = re.compile(
-    r"""(?://|\#).*|[ \t\r]+|\n\s*(?=\|)
+    r"""(?://|\#).*|[ \t\r]+
     |("(?:\\.|[^"\\])*"i?|/(?:\\.|[^/\\])+/[imsux]*|%?\w+|\.\.|->|\S|\n)""",
     re.VERBOSE,
 )
@@ -78,11 +78,22 @@ def as_regex(source: str) -> str:
     raise RequestError(f"a custom tool's grammar cannot be enforced: {problem:.200}", "tools")
 
 
+def _tokens(source: str) -> list[str]:
+    tokens: list[str] = []
+    for token in filter(None, (found[1] for found in _TOKEN.finditer(source))):
+        if token in ('"', "/"):
+            raise ValueError(f"a {token} is never closed")
+        while token == "|" and tokens[-1:] == ["\n"]:  # the rule goes on
+            tokens.pop()
+        tokens.append(token)
+    return tokens
+
+
 class _Parser:
     def __init__(self, source: str) -> None:
         self.rules: dict[str, _Choices] = {}
         self.ignored: _Choices = []  # may stand between any two terminals
-        self._left = ["\n", *reversed([*filter(None, _TOKEN.findall(source))])]
+        self._left = ["\n", *reversed(_tokens(source))]
         while self._left:
             if not self._take("\n"):
                 self._statement()
@@ -133,6 +144,8 @@ class _Parser:
         if token[0] == "/":
             body = body.replace(r"\/", "/")
         elif self._take(".."):
+            if not self._left[-1].startswith('"'):
+                raise ValueError("a range has no end")
             body = f"[{_literal(body)}-{_literal(self._left.pop()[1:-1])}]"
         else:
             body = _literal(body)
@@ -164,7 +177,8 @@ class _Parser:
 
 
 def _literal(escaped: str) -> str:
-    text = json.loads('"' + re.sub(r"\\x(\w\w)", r"\\u00\1", escaped) + '"', strict=False)
+    escaped = re.sub(r"\\.", lambda found: r"\u00" if found[0] == r"\x" else found[0], escaped)
+    text = json.loads(f'"{escaped}"', strict=False)
     text = re.sub(r"[\\^$.|?*+()\[\]{}-]", r"\\\g<0>", text)
     return re.sub(r"[\0-\x1f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
