@@ -18,7 +18,9 @@ from text.samples import (
 )
 
 from forwardpass.errors import ForwardPassError, ModelError, RequestError
+from forwardpass.text.prompt.adapt import _one_call_each
 from forwardpass.text.prompt.chat import ChatFormat
+from forwardpass.text.prompt.messages import read_messages
 from forwardpass.text.prompt.template import ChatTemplate
 from forwardpass.text.tokenizer.load import load_vocabulary
 
@@ -368,3 +370,11 @@ def test_a_chat_of_a_known_shape_is_adapted_as_the_first_was(caplog):
         assert chat(skips_system).prompt([system("A"), user("B")]).text == "A\n\nB;"
         chat("{{ 'fixed' }}").prompt("Hi")
     assert caplog.text.count("leaves out") == 2
+
+
+def test_each_of_parallel_calls_gets_its_own_result():
+    calls = [{"id": id, "name": f"f{n}"} for n, id in enumerate("abac")]
+    results = [result(id, f"{id}{n}") for n, id in enumerate("xbaab")]
+    turns = _one_call_each(read_messages([{"role": "assistant", "tool_calls": calls}, *results]))
+    shown = [turn["content"] or turn["tool_calls"][0]["function"]["name"] for turn in turns]
+    assert shown == ["f0", "a2", "f1", "b1", "f2", "a3", "f3", "x0", "b4"]

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import logging
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -120,20 +121,24 @@ def _short_ids(messages: list[Message]) -> list[Message]:
 
 def _one_call_each(messages: list[Message]) -> list[Message]:
     """Parallel calls become one turn each, followed by its result."""
-    adapted, rest = [], list(messages)
+    adapted: list[Message] = []
+    rest = deque(messages)
     while rest:
-        message = rest.pop(0)
+        message = rest.popleft()
         if len(message.get("tool_calls", [])) < 2:
             adapted.append(message)
             continue
-        results = list(itertools.takewhile(lambda later: later["role"] == "tool", rest))
+        results: dict[int, Message] = {}
+        places: dict[str, deque[int]] = defaultdict(deque)  # by id, which calls may share
+        while rest and rest[0]["role"] == "tool":
+            places[rest[0]["tool_call_id"]].append(place := len(results))
+            results[place] = rest.popleft()
         for call in message["tool_calls"]:
             adapted.append({**message, "tool_calls": [call]})
             message = {"role": "assistant", "content": ""}
-            if result := next((r for r in results if r["tool_call_id"] == call["id"]), None):
-                results.remove(result)
-                rest.remove(result)
-                adapted.append(result)
+            if waiting := places[call["id"]]:
+                adapted.append(results.pop(waiting.popleft()))
+        adapted += results.values()
     return adapted
 
 
@@ -160,15 +165,18 @@ def _system_as_user(messages: list[Message]) -> list[Message]:
 
 def _merge_turns(messages: list[Message]) -> list[Message]:
     """Joins neighbours of the same role, and leaves out empty replies."""
-    merged: list[Message] = []
+    runs: list[list[Message]] = []
     for message in messages:
         if not _is_turn(message):
-            merged.append(message)
-        elif merged and _is_turn(merged[-1]) and merged[-1]["role"] == message["role"]:
-            merged[-1] = {**merged[-1], **message, "content": _joined([merged[-1], message])}
+            runs.append([message])
+        elif runs and _is_turn(runs[-1][0]) and runs[-1][0]["role"] == message["role"]:
+            runs[-1].append(message)
         elif message["content"] or message["role"] == "user":
-            merged.append(message)
-    return merged
+            runs.append([message])
+    return [
+        {key: value for each in run for key, value in each.items()} | {"content": _joined(run)}
+        for run in runs
+    ]
 
 
 def _alternate(messages: list[Message]) -> list[Message]:

@@ -129,16 +129,16 @@ def _read_arguments(text: str) -> dict[str, Any]:
 
 def _link_results(messages: list[Message]) -> None:
     """Gives ids to calls that have none, and pairs them with their results in order."""
-    waiting: list[str] = []
+    waiting: dict[str, None] = {}  # ids, in order
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):
             for number, call in enumerate(calls):
                 call["id"] = call["id"] or f"c{index:05}{number:03}"
-            waiting = [call["id"] for call in calls]
+            waiting = dict.fromkeys(call["id"] for call in calls)
         elif message["role"] == "tool":
-            id = str(message.get("tool_call_id") or (waiting or [f"r{index:08}"])[0])
+            id = str(message.get("tool_call_id") or next(iter(waiting), f"r{index:08}"))
             message["tool_call_id"] = id
-            waiting = [other for other in waiting if other != id]
+            waiting.pop(id, None)
 
 
 def _unsupported(where: str, what: str) -> RequestError:

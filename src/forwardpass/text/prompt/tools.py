@@ -1,6 +1,7 @@
 """The tools that a request offers: checks them, and shows them as the template needs."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -47,8 +48,8 @@ def read_offer(tools: object, choice: object, parallel: bool) -> Offer:
         raise RequestError("tools must be a list", "tools")
     offered = tuple(_read_tool(tool, f"tools[{n}]") for n, tool in enumerate(given))
     names = [tool.name for tool in offered]
-    if len(set(names)) < len(names):
-        raise RequestError(f"two tools are named {max(names, key=names.count)}", "tools")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise RequestError(f"two tools are named {repeated[0]}", "tools")
     match plain_data(choice, "tool_choice"):
         case None | "auto":
             return Offer(offered, parallel=parallel)
