@@ -452,3 +452,9 @@ def test_added_tokens_are_found_as_a_plain_search_finds_them(others):
         parts = AddedTokens(AddedToken(0, each, True) for each in texts).split(text)
         found = [part.text for part in parts if isinstance(part, AddedToken)]
         assert found == re.findall(longest_first, text)
+
+
+def test_a_folder_with_only_a_list_of_pieces(tmp_path):
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "##s", ",", "open"]
+    (tmp_path / "vocab.txt").write_text("\n".join(pieces) + "\n")
+    assert Tokenizer.load(tmp_path).encode("Cafés, [MASK] shut", bos=True) == [2, 5, 6, 7, 4, 1]
