@@ -83,6 +83,11 @@ def safetensors_with(**fields):
         (safetensors_with(shape=[-2, -2]), "malformed"),
         (safetensors_with(shape=[2.0, 2]), "malformed"),
         (safetensors_with(data_offsets=[-16, 0]), "malformed"),
+        (safetensors_with(data_offsets=[0, 16, 16]), "malformed"),
+        (safetensors_with(data_offsets="01"), "malformed"),
+        (safetensors_with(shape="", data_offsets=[0, 4]), "malformed"),
+        (safetensors_with(shape=[True, 4]), "malformed"),
+        (safetensors_with(dtype=["F32"]), "malformed"),
         (safetensors_with(data_offsets=[8, 24]), "overlaps"),
         (safetensors_with(data_offsets=[32, 48]), "truncated"),
         (safetensors_with(more=[10**1000] * 5000), "1,000 digits"),
@@ -105,6 +110,13 @@ def test_damaged_json_is_named(tmp_path, name, content):
     (write_folder(tmp_path, sharded=True) / name).write_bytes(content)
     with pytest.raises(ModelError, match=f"{name} is damaged"):
         open_checkpoint(tmp_path)
+
+
+def test_an_index_names_a_file_that_no_folder_can_hold(tmp_path):
+    index = write_folder(tmp_path, sharded=True) / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"t": "x" * 5000}}))
+    with pytest.raises(ModelError, match=r"lacks the part 'x{199};"):
+        open_checkpoint(tmp_path, vet=lambda checkpoint: None)
 
 
 def test_what_would_take_gigabytes_to_parse_is_refused_unparsed(tmp_path):

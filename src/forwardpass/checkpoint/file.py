@@ -7,13 +7,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from forwardpass.arrays import Bytes
-from forwardpass.checkpoint.tensor import Extent, Tensor
+from forwardpass.checkpoint.tensor import Extent, Origin, Tensor
 from forwardpass.errors import ModelError
 from forwardpass.stamps import file_stamp
 
@@ -120,21 +121,22 @@ class Entry(NamedTuple):
     stop: int
 
 
-def tensors_in(file: File, entries: Iterable[Entry]) -> dict[str, Tensor]:
+def tensors_in(file: File, entries: Iterable[Entry], origin: Origin | None) -> dict[str, Tensor]:
     """The entries as tensors, once each is known to have bytes of its own inside the file."""
     entries = list(entries)
     end = 0
-    for entry in sorted(entries, key=lambda entry: (entry.start, entry.stop)):
+    for entry in sorted(entries, key=attrgetter("start", "stop")):
         if entry.start < end:
             raise damaged(file.path, f"tensor {entry.name!r} overlaps another")
         end = entry.stop
     if end > file.size:
         raise damaged(file.path, f"it is truncated: {file.size:,} of {end:,} bytes are there")
-    tensors = {}
+    tensors, read = {}, file.read
     for name, shape, type_name, start, stop in entries:
         if name in tensors:
             raise damaged(file.path, f"it has two tensors named {name!r}")
-        tensors[name] = Tensor(name, shape, type_name, Extent(file.read, stop - start, start))
+        load = Extent(read, stop - start, start)
+        tensors[name] = Tensor(name, shape, type_name, load, origin=origin)
     return tensors
 
 

@@ -15,7 +15,7 @@ from forwardpass.checkpoint.file import (
     not_weights,
     tensors_in,
 )
-from forwardpass.checkpoint.tensor import Tensor
+from forwardpass.checkpoint.tensor import Origin, Tensor
 from forwardpass.errors import ModelError
 from forwardpass.quant.types import TYPES, row_bytes
 
@@ -53,7 +53,7 @@ def _opened(file: File) -> "_Header":
     return header
 
 
-def read_gguf(file: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_gguf(file: File, origin: Origin | None = None) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata and the tensors of one file."""
     header = _opened(file)
     tensor_count = header.count("Q", _MAX_TENSORS, "tensors")
@@ -73,7 +73,7 @@ def read_gguf(file: File) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise damaged(file.path, f"tensor {entry.name!r} is not aligned")
     data = header.position + -header.position % alignment
     placed = (e._replace(start=data + e.start, stop=data + e.stop) for e in entries)
-    return metadata, tensors_in(file, placed)
+    return metadata, tensors_in(file, placed, origin)
 
 
 class _Header:

@@ -151,7 +151,8 @@ def _open_file(path: Path) -> Checkpoint:
 
 
 def _open_gguf(name: str, files: Sequence[File]) -> Checkpoint:
-    headers = [read_gguf(file) for file in files]
+    origin = _origin(name, files)
+    headers = [read_gguf(file, origin) for file in files]
     for number, (file, (metadata, _)) in enumerate(zip(files, headers, strict=True)):
         stated = metadata.get("split.no", 0), metadata.get("split.count") or 1
         if stated != (number, len(files)):
@@ -163,16 +164,12 @@ def _open_gguf(name: str, files: Sequence[File]) -> Checkpoint:
     if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise damaged(files[0].path, "its parts don't add up to split.tensors.count")
     paths = tuple(file.path for file in files)
-    return _with_origin(Checkpoint(name, "gguf", paths[0], metadata, tensors, paths), files)
+    return Checkpoint(name, "gguf", paths[0], metadata, tensors, paths, origin=origin)
 
 
-def _with_origin(
-    checkpoint: Checkpoint, files: Sequence[File], config: object = None
-) -> Checkpoint:
+def _origin(name: str, files: Sequence[File], config: object = None) -> Origin:
     path = Path(os.path.realpath(files[0].path))
-    origin = Origin(checkpoint.name, path, digest(config, [file.stamp for file in files]))
-    tensors = {name: replace(tensor, origin=origin) for name, tensor in checkpoint.tensors.items()}
-    return replace(checkpoint, tensors=tensors, origin=origin)
+    return Origin(name, path, digest(config, [file.stamp for file in files]))
 
 
 def _open_safetensors(store: Store, given: str | None = None, vet: Vet | None = None) -> Checkpoint:
@@ -186,19 +183,21 @@ def _open_safetensors(store: Store, given: str | None = None, vet: Vet | None = 
         index, shards = {}, [_WEIGHTS]
     else:
         shards = sorted(set(index.values())) or _lone_shard(store)
-    if vet and not all((store.folder / shard).exists() for shard in shards):
+    if vet and not all(os.path.exists(store.folder / shard) for shard in shards):
         vet(Checkpoint(store.name, "safetensors", store.folder, config, {}))
     store.fetch([file for file in store.names if COMPANIONS.fullmatch(file)])
     if "vocab.txt" in store.names and "tokenizer.json" not in store.names:
         store.fetch(["vocab.txt"])
     files = _open_parts(store, shards)
-    tensors = _merge(files, map(read_safetensors, files))
+    origin = _origin(store.name, files, config)
+    tensors = _merge(files, (read_safetensors(file, origin) for file in files))
     for tensor, shard in index.items():
         if tensor not in tensors:
-            raise damaged(store.folder / shard, f"it lacks {tensor!r}, which the index lists")
+            raise damaged(store.folder / shard, f"it lacks {tensor!r:.200}, which the index lists")
     paths = tuple(store.folder / file for file in (_CONFIG, *shards))
-    checkpoint = Checkpoint(store.name, "safetensors", store.folder, config, tensors, paths)
-    checkpoint = _with_origin(checkpoint, files, config)
+    checkpoint = Checkpoint(
+        store.name, "safetensors", store.folder, config, tensors, paths, origin=origin
+    )
     if "modules.json" not in store.names:
         return checkpoint
     from forwardpass.checkpoint.sentence_folder import with_modules
@@ -230,7 +229,9 @@ def _open_parts(store: Store, parts: Sequence[str]) -> Sequence[File]:
     present = set(store.names)
     for part in parts:
         if part not in present:
-            raise ModelError(f"{store.label} lacks the part {part!r}; download all of the model")
+            raise ModelError(
+                f"{store.label} lacks the part {part!r:.200}; download all of the model"
+            )
     return store.open(parts)
 
 

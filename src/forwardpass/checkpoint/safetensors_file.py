@@ -17,7 +17,7 @@ from forwardpass.checkpoint.file import (
     parse_json,
     tensors_in,
 )
-from forwardpass.checkpoint.tensor import PLAIN_TYPES, Tensor, stored_row_bytes
+from forwardpass.checkpoint.tensor import PLAIN_TYPES, Origin, Tensor, stored_row_bytes
 from forwardpass.errors import ModelError
 from forwardpass.quant.types import FLOAT_TYPES
 
@@ -27,7 +27,7 @@ def is_safetensors(file: File) -> bool:
     return file.head(9)[5:] == b"\0\0\0{"
 
 
-def read_safetensors(file: File) -> dict[str, Tensor]:
+def read_safetensors(file: File, origin: Origin | None = None) -> dict[str, Tensor]:
     if not is_safetensors(file):
         raise not_weights(file, "safetensors")
     data = 8 + int.from_bytes(file.head(8), "little")
@@ -36,19 +36,22 @@ def read_safetensors(file: File) -> dict[str, Tensor]:
     header = parse_json(file.head(data)[8:], file.path, MAX_INDEX_BYTES)
     header.pop("__metadata__", None)
     entries = [_entry(file, name, fields, data) for name, fields in header.items()]
-    return tensors_in(file, (entry for entry in entries if 0 not in entry.shape))
+    return tensors_in(file, (entry for entry in entries if 0 not in entry.shape), origin)
 
 
 def _entry(file: File, name: str, fields: Any, data: int) -> Entry:
     if len(name) > MAX_NAME_LENGTH:
         raise damaged(file.path, f"its header has a name of {len(name):,} characters")
-    match fields:
-        case {"dtype": str(dtype), "shape": [*sizes], "data_offsets": [start, stop]} if (
-            len(sizes) <= MAX_DIMENSIONS and all(map(_is_size, [*sizes, start, stop]))
-        ):  # fmt: skip
-            shape = tuple(sizes) or (1,)
-        case _:
-            raise damaged(file.path, f"the header's entry for {name!r} is malformed")
+    try:  # `match` is several times slower, and a header may have 70,000 entries
+        dtype, sizes, (start, stop) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        if type(dtype) is not str or type(sizes) is not list or len(sizes) > MAX_DIMENSIONS:
+            raise TypeError
+        for number in (start, stop, *sizes):
+            if type(number) is not int or not 0 <= number < 1 << 63:
+                raise ValueError
+    except (KeyError, TypeError, ValueError):
+        raise damaged(file.path, f"the header's entry for {name!r} is malformed") from None
+    shape = tuple(sizes) or (1,)
     if dtype not in FLOAT_TYPES and dtype not in PLAIN_TYPES:
         raise ModelError(
             f"tensor {name!r} of {file.path} has the type {dtype[:20]!r}, which is not supported; "
@@ -57,7 +60,3 @@ def _entry(file: File, name: str, fields: Any, data: int) -> Entry:
     if stop - start != math.prod(shape[:-1]) * stored_row_bytes(dtype, shape[-1]):
         raise damaged(file.path, f"the shape and the byte count of {name!r} disagree")
     return Entry(name, shape, dtype, data + start, data + stop)
-
-
-def _is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 1 << 63

@@ -99,6 +99,7 @@ STANDARD: Names = NORMS | {
 _WRAPPED = ("model.language_model.", "language_model.model.", "model.text_model.")
 _OF_ENCODERS = ("bert.", "distilbert.", "roberta.", "mpnet.", "nomic_bert.")
 _PREFIXES = (*_WRAPPED, "model.", "transformer.", "backbone.", *_OF_ENCODERS)
+_PREFIX = re.compile("|".join(map(re.escape, _PREFIXES)))
 
 
 class Locator:
@@ -106,7 +107,8 @@ class Locator:
 
     def __init__(self, names: Names, layers: str, stored: Collection[str]) -> None:
         self._names, self._layers, self._stored = names, layers, stored
-        self._prefix = next((p for p in _PREFIXES if any(n.startswith(p) for n in stored)), "")
+        found = {match[0] for match in map(_PREFIX.match, stored) if match}
+        self._prefix = next((prefix for prefix in _PREFIXES if prefix in found), "")
         if "embeddings.word_embeddings.weight" in stored:  # DistilBERT's "transformer." is inside
             self._prefix = ""
         self._head = "language_model.lm_head" if self._prefix == _WRAPPED[1] else "lm_head"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import filterfalse
 
 import numpy as np
 
@@ -68,7 +69,8 @@ class Shelf:
         """`other_parts` is a pattern for more names that may go unused; by default, all may."""
         discarded = tuple(self._discarded)
         left = [name for name in self._unused if not name.startswith(discarded)]
-        left = sorted(name for name in left if not re.search(other_parts, name))
+        if left:  # compiling takes a millisecond of start-up
+            left = sorted(filterfalse(re.compile(other_parts).search, left))
         lacks = f"lacks the tensor {self.show(self._lacking)}"
         if self._lacking and left:
             raise ModelError(

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from forwardpass.errors import ModelError
 from forwardpass.models.loading.settings import Settings
@@ -73,12 +74,13 @@ def warn_of_unread(settings: Settings, idle: tuple[str, ...]) -> None:
         if settings.values[key] not in (None, [], {}, _FIXED.get(key))
     ]
     # Compiling a pattern takes a millisecond of start-up, so only as many are tried as needed.
-    if unknown := [key for key in unread if not any(re.fullmatch(p, key) for p in idle)]:
+    unknown = (key for key in unread if not any(re.fullmatch(p, key) for p in idle))
+    if shown := list(islice(unknown, 20)):
         log.warning(
             "%s has settings that are not understood, and so are ignored: %s. If they are meant "
             "to change the model, its answers will be wrong",
             settings.label,
-            ", ".join(repr((settings.prefix + key)[:100]) for key in unknown[:20]),
+            ", ".join(repr((settings.prefix + key)[:100]) for key in shown),
         )
 
 

@@ -64,9 +64,10 @@ class Weights:
         self._shelf = shelf
         self._first_layers: dict[str, dict[bool, str]] = {}  # with and without an optional tensor
         self._find, self._other_parts = finder(locate, self._format, shelf.tensors)
-        if translation:
+        if translation and translation.head_layers:
+            locator = locate(shelf.tensors)
             for extra in range(translation.head_layers):
-                shelf.discard(locate(shelf.tensors).layer(translation.layers + extra))
+                shelf.discard(locator.layer(translation.layers + extra))
 
     def has(self, name: str) -> bool:
         """Whether the model has an optional tensor. Of safetensors, the config decides."""
