@@ -76,6 +76,18 @@ def test_a_file_of_the_wanted_type_is_used_as_it_is(models):
         quantized(checkpoint, "int4")
 
 
+def test_a_draft_of_a_quantized_file_has_four_bits(models, caplog):
+    source = quantized(open_checkpoint(tiny.path()), "q8_0", 1)
+    draft = quantized(source, "q4_0", 1, to_draft=True)
+    before, after = (each.tensors["blk.0.ffn_up.weight"] for each in (source, draft))
+    assert (before.type, after.type) == ("Q8_0", "Q4_0")
+    assert np.linalg.norm(after.floats() - before.floats()) < 0.12 * np.linalg.norm(before.floats())
+    caplog.clear()
+    with pytest.raises(RequestError, match="already quantized"):
+        quantized(source, "q4_0")
+    assert not caplog.messages
+
+
 @pytest.mark.parametrize(
     ("rows", "kind", "hints"), [(1 << 21, "BF16", 1), (1 << 18, "BF16", 0), (1 << 22, "Q8_0", 0)]
 )

@@ -44,9 +44,10 @@ def quantize(model: str, quant: str, output: str, force: bool, threads: int | No
     The file holds the tokenizer and the chat template too, and llama.cpp can run it.
     Its path goes to stdout. A vision tower is written beside it, as mmproj-NAME.
     """
-    from forwardpass.checkpoint.open import open_checkpoint
+    from forwardpass.checkpoint.checkpoint import NO_MODELFILE
+    from forwardpass.checkpoint.open import OLLAMA, open_checkpoint
     from forwardpass.convert.export import export
-    from forwardpass.convert.mix import check_unrounded, find_mix
+    from forwardpass.convert.mix import find_mix
     from forwardpass.convert.towers import write_tower
     from forwardpass.host import default_threads
     from forwardpass.models.load import check_architecture
@@ -55,7 +56,8 @@ def quantize(model: str, quant: str, output: str, force: bool, threads: int | No
     checkpoint = open_checkpoint(model, vet=check_architecture)
     path = Path(os.path.expanduser(output))
     if path.is_dir() or output.endswith("/"):
-        name = re.sub(r"(?i)[-.](BF16|FP?16|FP?32)$|:.*", "", checkpoint.name).rpartition("/")[2]
+        name = checkpoint.name.removeprefix(OLLAMA)
+        name = re.sub(r"(?i)[-.](BF16|FP?16|FP?32)$|:.*", "", name).rpartition("/")[2]
         path /= f"{name}-{mix.name.upper()}.gguf"
     tower, sources = _tower_of(model, checkpoint, quant)
     tower_path = path.with_name(f"mmproj-{path.name}")
@@ -68,13 +70,14 @@ def quantize(model: str, quant: str, output: str, force: bool, threads: int | No
     # By default SIGTERM ends a process on the spot, which would leave the partial file behind.
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        check_unrounded(checkpoint)
         export(checkpoint, mix, path, threads or default_threads())
         if tower:
             write_tower(tower, tower_path, threads or default_threads())
             terminal.aside(f"Wrote its vision tower to {tower_path}")
     finally:
         signal.signal(signal.SIGTERM, usual)
+    if checkpoint.modelfile != NO_MODELFILE:
+        terminal.aside("The Modelfile's parameters, prompts and adapter are not in the new file")
     size, seconds = path.stat().st_size, time.perf_counter() - start
     terminal.aside(f"Wrote {size / 1e6:,.1f} MB of {mix.name} in {seconds:.1f} s")
     terminal.write(f"{path}\n")

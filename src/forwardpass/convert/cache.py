@@ -11,7 +11,7 @@ from pathlib import Path
 
 from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.open import open_checkpoint
-from forwardpass.convert.mix import Mix, check_unrounded, find_mix
+from forwardpass.convert.mix import Mix, find_mix
 from forwardpass.errors import ModelError
 from forwardpass.host import cache_dir, default_threads
 from forwardpass.quant.types import FLOAT_TYPES
@@ -33,8 +33,8 @@ def quantized(
     mix = find_mix(quant)
     if checkpoint.metadata.get("general.file_type") == mix.file_type:
         return checkpoint
-    if not to_draft:
-        check_unrounded(checkpoint)
+    if to_draft and checkpoint.format == "gguf":  # under a name that `quant=` never finds
+        mix = mix._replace(name=f"{mix.name}_draft", rounds_twice=True)
     path = _cached_path(checkpoint, mix)
     try:
         result = open_checkpoint(path)
@@ -67,18 +67,19 @@ def _cached_path(checkpoint: Checkpoint, mix: Mix) -> Path:
 
 
 def _make(checkpoint: Checkpoint, mix: Mix, path: Path, threads: int) -> Checkpoint:
-    from forwardpass.convert.export import export  # imports `gguf`
-    from forwardpass.convert.writer import CannotWrite
+    from forwardpass.convert.export import contents  # imports `gguf`
+    from forwardpass.convert.writer import CannotWrite, write_gguf
 
+    planned = contents(checkpoint, mix, tokenizer=False)
     log.info("Quantizing %s to %s; it is kept in %s", checkpoint.name, mix.name, path.parent)
     _tidy(path)
     try:
-        export(checkpoint, mix, path, threads, tokenizer=False)
+        write_gguf(path, *planned, threads)
         return open_checkpoint(path)
     except CannotWrite:
         log.warning("That folder is full or read-only; set FORWARDPASS_CACHE to keep the result")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        export(checkpoint, mix, Path(folder, path.name), threads, tokenizer=False)
+        write_gguf(Path(folder, path.name), *planned, threads)
         return open_checkpoint(Path(folder, path.name))  # an open file outlives its name
 
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from forwardpass.checkpoint.checkpoint import Checkpoint
 from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.errors import RequestError
 from forwardpass.quant.types import FLOAT_TYPES, TYPES
@@ -16,6 +15,7 @@ class Mix(NamedTuple):
     main: str  # the type of most matrices
     head: str  # of the LM head
     sensitive: str  # of some layers' value and down projections
+    rounds_twice: bool = False  # whether it takes a source that is quantized already
 
 
 MIXES = {
@@ -89,8 +89,17 @@ def _is_sensitive(index: int, count: int) -> bool:
 
 
 def _type_of(name: str, tensor: Tensor, wanted: str) -> str:
-    if tensor.type not in FLOAT_TYPES:
-        return tensor.type  # gpt-oss's experts were trained as MXFP4
+    chosen = _fitting_type(name, tensor, wanted)
+    # Blocks gain nothing from more bits. gpt-oss's experts were trained as MXFP4.
+    stays = tensor.type not in FLOAT_TYPES and _bits(tensor.type) <= _bits(chosen)
+    return tensor.type if stays else chosen
+
+
+def _bits(type_name: str) -> float:
+    return 8 * TYPES[type_name].block_bytes / TYPES[type_name].block_size
+
+
+def _fitting_type(name: str, tensor: Tensor, wanted: str) -> str:
     if name == "per_layer_model_proj.weight":  # Gemma 4's, which feeds every layer
         return tensor.type
     is_matrix = name.endswith(".weight") and tensor.size > tensor.shape[-1]
@@ -100,13 +109,3 @@ def _type_of(name: str, tensor: Tensor, wanted: str) -> str:
         if tensor.shape[-1] % TYPES[type_name].block_size == 0:
             return type_name
     return "F16"
-
-
-def check_unrounded(checkpoint: Checkpoint) -> None:
-    stored = {tensor.type for tensor in checkpoint.tensors.values()}
-    if checkpoint.format == "gguf" and (quantized := stored - {*FLOAT_TYPES, "MXFP4"}):
-        raise RequestError(
-            f"{checkpoint.name} is already quantized ({', '.join(sorted(quantized))}), and "
-            "rounding twice costs quality; use it as it is, or start from its BF16 version",
-            "quant",
-        )
