@@ -91,6 +91,11 @@ class Tensor:
         """The stored bytes, [*shape[:-1], bytes per row]."""
         return self.load().reshape(*self.shape[:-1], stored_row_bytes(self.type, self.shape[-1]))
 
+    def part(self, start: int, stop: int) -> Bytes:
+        """Some of the stored bytes. Where it can, it reads no others."""
+        load = self.load
+        return load.part(start, stop) if isinstance(load, Extent) else load().ravel()[start:stop]
+
     def pieces(self, grain: int = 1) -> Iterator[tuple[int, int, Bytes]]:
         """A matrix or a stack, read a little at a time: (expert, first row, [rows, bytes per row]).
 

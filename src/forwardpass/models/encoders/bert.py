@@ -6,7 +6,6 @@ from functools import partial
 from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.models.blocks.attention import Attention
 from forwardpass.models.blocks.basic import Block
-from forwardpass.models.blocks.feed_forward import FeedForward
 from forwardpass.models.blocks.positions import LearnedPositions
 from forwardpass.models.encoders.blocks import (
     ACTIVATIONS,
@@ -30,11 +29,8 @@ def build(load: Loader, by_distance: Tensor | None = None) -> Model:
     for layer in load.layers():
         attention = layer.attention(None, layer.projections(biased=True), biased=True)
         attention = replace(attention, by_distance=by_distance)
-        size = layer.settings.count("feed_forward_length")
-        up = layer.linear("ffn_up", (size, width), biased=True)
-        down = layer.linear("ffn_down", (width, size), biased=True)
         kind = activation(load.settings, "hidden_activation").kind
-        layers.append(post_norm(layer, attention, FeedForward(None, up, down, activation=kind)))
+        layers.append(post_norm(layer, attention, layer.ungated(kind, biased=True)))
     positions = LearnedPositions(load.tensor("position_embd.weight", (load.max_context, width)))
     return load.model(layers, replace(embedding(load), positions=positions), NO_NORM)
 

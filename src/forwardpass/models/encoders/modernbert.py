@@ -1,6 +1,5 @@
 """ModernBERT: a norm before each block, GeGLU, RoPE, and mostly local attention."""
 
-from forwardpass.models.blocks.feed_forward import FeedForward
 from forwardpass.models.encoders.bert import embedding
 from forwardpass.models.encoders.blocks import (
     ACTIVATIONS,
@@ -9,6 +8,7 @@ from forwardpass.models.encoders.blocks import (
     both_ways,
     layer_norm,
 )
+from forwardpass.models.families import phi3
 from forwardpass.models.families.gemma import add_both_ropes, local_rope
 from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import SLIDING_PATTERN, Loader
@@ -22,13 +22,11 @@ def build(load: Loader) -> Model:
     if not isinstance(load.settings.values.get(SLIDING_PATTERN), list):
         pattern = _all_but_first(load.settings.count(SLIDING_PATTERN, 3), load.layer_count)
         load = load.overriding({SLIDING_PATTERN: pattern})
-    far, near, width = load_rope(load), local_rope(load), load.width
+    far, near = load_rope(load), local_rope(load)
     gating, layers = activation(load.settings, "hidden_activation").gating, []
     for layer in load.layers():
         attention = both_ways(layer.attention(near if layer.slides else far), layer)
-        size = layer.settings.count("feed_forward_length")
-        gate, up = layer.linear("ffn_up", (2 * size, width)).split(size, size)
-        feed_forward = FeedForward(gate, up, layer.linear("ffn_down", (width, size)), gating)
+        feed_forward = phi3.feed_forward(layer, gating)
         # The first layer reads the embeddings, which have just been normed.
         first = layer_norm(layer, "attn_norm", biased=False) if layer.index else NO_NORM
         second = layer_norm(layer, "ffn_norm", biased=False)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from forwardpass.models.blocks.basic import Norm
-from forwardpass.models.blocks.feed_forward import FeedForward
 from forwardpass.models.blocks.positions import LearnedPositions
 from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
@@ -18,13 +17,11 @@ def build(load: Loader) -> Model:
     layers = []
     for layer in load.layers():
         attention = layer.attention(None, layer.projections(biased=True), biased=True)
-        size = layer.settings.count("feed_forward_length")
-        up = layer.linear("ffn_up", (size, width), biased=True)
-        down = layer.linear("ffn_down", (width, size), biased=True)
+        feed_forward = layer.ungated("gelu_tanh", biased=True)
         layers.append(
             Layer(
                 Sublayer(_layer_norm(layer, "attn_norm"), attention),
-                Sublayer(_layer_norm(layer, "ffn_norm"), FeedForward(None, up, down)),
+                Sublayer(_layer_norm(layer, "ffn_norm"), feed_forward),
             )
         )
     positions = LearnedPositions(load.tensor("position_embd.weight", (load.max_context, width)))

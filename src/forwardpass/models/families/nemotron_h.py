@@ -1,13 +1,12 @@
 """Nemotron-H: each layer is just one block: Mamba-2, attention without positions, or a network."""
 
 from forwardpass.models.blocks.basic import Block
-from forwardpass.models.blocks.feed_forward import Experts, FeedForward, Narrowed, WithSharedExpert
+from forwardpass.models.blocks.feed_forward import Narrowed, WithSharedExpert
 from forwardpass.models.families import llama
 from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
 from forwardpass.models.loading.names import Stored, experts
 from forwardpass.models.loading.settings import Settings
-from forwardpass.models.loading.shelf import Shape
 from forwardpass.models.loading.translation import Translation, translate_decoder
 from forwardpass.models.model import Layer, Model, Sublayer
 from forwardpass.models.parts import mamba, routing
@@ -18,39 +17,30 @@ SIZES, SHARED = "feed_forward_length", "expert_shared_feed_forward_length"
 def build(load: Loader) -> Model:
     load.settings.allow("rope.dimension_count", "rope.freq_base", "attention.layer_norm_epsilon")
     load.settings.allow("expert_shared_count")
-    layers = load.assuming({routing.GATING: routing.SIGMOID}).layers()
+    layers = load.assuming({routing.GATING: routing.SIGMOID, "expert_weights_norm": False}).layers()
     return load.model([Layer(Sublayer(x.norm("attn_norm"), _block(x)), None) for x in layers])
 
 
 def _block(layer: Loader) -> Block:
-    if size := layer.settings.count(SIZES, low=0):
-        return _mixture(layer) if layer.has_experts else _network(layer, "", (size, layer.width))
+    if layer.settings.count(SIZES, low=0):
+        return _mixture(layer) if layer.has_experts else layer.ungated("relu_squared")
     if not layer.settings.count("attention.head_count_kv", low=0):
         return mamba.load_mamba(layer)
     order = llama.gguf_pairs(layer.head_size, layer.head_size)  # although nothing turns
     return layer.attention(None, layer.projections(order))
 
 
-def _network(layer: Loader, suffix: str, shape: Shape) -> FeedForward:
-    up = layer.linear(f"ffn_up{suffix}", shape)
-    down = layer.linear(f"ffn_down{suffix}", (*shape[:-2], shape[-1], shape[-2]))
-    return FeedForward(None, up, down, activation="relu_squared")
-
-
 def _mixture(layer: Loader) -> Block:
     settings, width = layer.settings, layer.width
     count, narrow = settings.count("expert_count"), settings.count("moe_latent_size", 0, low=0)
     shape = count, settings.count("expert_feed_forward_length"), narrow or width
-    used, norm = settings.count("expert_used_count"), settings.flag("expert_weights_norm", False)
-    router = layer.linear("ffn_gate_inp", (count, width))
-    routed = routing.routed(layer, Experts(router, _network(layer, "_exps", shape), used, norm))
-    common = _network(layer, "_shexp", (settings.count(SHARED), width))
+    networks = layer.ungated("relu_squared", shape, "_exps")
+    routed = routing.routed(layer, layer.experts(networks=networks))
+    common = layer.ungated("relu_squared", (settings.count(SHARED), width), "_shexp")
     if not narrow:
         return WithSharedExpert(routed, common)
-    down, up = (
-        layer.linear("ffn_latent_down", (narrow, width)),
-        layer.linear("ffn_latent_up", (width, narrow)),
-    )
+    down = layer.linear("ffn_latent_down", (narrow, width))
+    up = layer.linear("ffn_latent_up", (width, narrow))
     return WithSharedExpert(Narrowed(down, routed, up), common)
 
 
@@ -66,9 +56,8 @@ def from_nemotron_h(config: Settings) -> Translation:
             {"num_hidden_layers": len(kinds), "mamba_proj_bias": config.flag("use_bias", False)}
         )
     )
-    to = translate_decoder(
-        config.overriding({"rms_norm_eps": config.number("layer_norm_epsilon", 1e-5)})
-    )
+    eps = config.number("layer_norm_epsilon", 1e-5)
+    to = translate_decoder(config.overriding({"rms_norm_eps": eps}))
     inner = config.count("mamba_n_heads", 128) * config.count("mamba_head_dim", 64)
     mamba.add_mamba(to, config, [kind in mamba.ATTENDING for kind in kinds], inner)
     sizes = {"mlp": to.metadata[SIZES]}
@@ -82,7 +71,7 @@ def from_nemotron_h(config: Settings) -> Translation:
         to.promised |= {
             f"ffn_{p}.bias" for p in ("up_shexp", "down_shexp", "latent_up", "latent_down")
         }
-    to.metadata["attention.layer_norm_epsilon"] = config.number("layer_norm_epsilon", 1e-5)
+    to.metadata["attention.layer_norm_epsilon"] = eps
     to.metadata[SIZES] = [sizes.get(kind, 0) for kind in kinds]
     return to
 

@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4-mini: Llama with fused projections, and a window or LongRoPE."""
 
-from forwardpass.models.blocks.feed_forward import FeedForward
+from forwardpass.models.blocks.feed_forward import FeedForward, Gating, swiglu
 from forwardpass.models.loading.family import Family
 from forwardpass.models.loading.loader import Loader
 from forwardpass.models.loading.names import STANDARD
@@ -17,10 +17,10 @@ def build(load: Loader) -> Model:
     )
 
 
-def feed_forward(layer: Loader) -> FeedForward:
+def feed_forward(layer: Loader, gating: Gating = swiglu) -> FeedForward:
     size, width = layer.settings.count("feed_forward_length"), layer.width
     gate, up = layer.linear("ffn_up", (2 * size, width)).split(size, size)
-    return FeedForward(gate, up, layer.linear("ffn_down", (width, size)))
+    return FeedForward(gate, up, layer.linear("ffn_down", (width, size)), gating)
 
 
 def from_phi3(config: Settings) -> Translation:

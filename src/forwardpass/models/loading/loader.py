@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from forwardpass.backends.ops import Activation
 from forwardpass.checkpoint.tensor import Tensor
 from forwardpass.models.blocks.attention import Attention
 from forwardpass.models.blocks.basic import Block, Embedding, Linear, Norm, Positional, Step
@@ -209,7 +210,19 @@ class Loader:
             gate, up = linear("gate", size, width), linear("up", size, width)
         return FeedForward(gate, up, linear("down", width, size), gating)
 
-    def experts(self, gating: Gating = swiglu, biased: bool = False) -> Experts:
+    def ungated(
+        self, activation: Activation, shape: Shape = (), suffix: str = "", biased: bool = False
+    ) -> FeedForward:
+        """A feed-forward network with no gate. `shape` is that of its up projection."""
+        shape = shape or (self.settings.count("feed_forward_length"), self.width)
+        up = self.linear(f"ffn_up{suffix}", shape, biased=biased)
+        down = self.linear(f"ffn_down{suffix}", (*shape[:-2], shape[-1], shape[-2]), biased=biased)
+        return FeedForward(None, up, down, activation=activation)
+
+    def experts(
+        self, gating: Gating = swiglu, biased: bool = False, networks: FeedForward | None = None
+    ) -> Experts:
+        """`networks` are the experts themselves, where they are not the usual gated ones."""
         settings = self.settings
         count = settings.count("expert_count")
         size = settings.count(
@@ -217,7 +230,8 @@ class Loader:
         )
         return Experts(
             self.linear("ffn_gate_inp", (count, self.width), biased=biased),
-            self.feed_forward(gating, size=size, suffix="_exps", stack=(count,), biased=biased),
+            networks
+            or self.feed_forward(gating, size=size, suffix="_exps", stack=(count,), biased=biased),
             settings.count("expert_used_count", high=count),
             settings.flag("expert_weights_norm", True),
         )

@@ -144,10 +144,7 @@ def _shards(shelf: Shelf, name: str, shape: Shape) -> Tensor:
         parts = []
         for i in range(bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop)):
             first, end = max(start - edges[i], 0), min(stop, edges[i + 1]) - edges[i]
-            load = shards[i].load
-            parts.append(
-                load.part(first, end) if isinstance(load, Extent) else load().ravel()[first:end]
-            )
+            parts.append(shards[i].part(first, end))
         return np.concatenate(parts)
 
     return replace(shards[0], shape=(rows, shape[1]), load=Extent(read, edges[-1]))

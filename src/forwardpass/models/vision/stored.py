@@ -5,7 +5,7 @@ Face folder, from such a file, or from inside a model of Ollama's. Only headers 
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -244,7 +244,6 @@ def _mend_safetensors(tensors: dict[str, Tensor], kind: Kind, values: Mapping[st
             lambda weight: weight.reshape(-1, side, side, 3).transpose(0, 3, 1, 2),
             (patches.shape[0], 3, side, side),
         )
-    tensors |= {name: replace(t, shape=(1,)) for name, t in tensors.items() if not t.shape}
 
 
 def _mend_qwen(tensors: dict[str, Tensor], settings: Settings) -> None:

@@ -89,15 +89,14 @@ def padded(tensor: Tensor, rows: int) -> Tensor:
         return tensor
     if len(tensor.shape) == 1:
         return tensor.map(lambda values: np.pad(values, (0, rows - len(values))), (rows,))
-    load, size = tensor.load, tensor.nbytes
+    size = tensor.nbytes
 
     def read(start: int, stop: int) -> Bytes:
-        first, last = min(start, size), min(stop, size)
-        own = load.part(first, last) if isinstance(load, Extent) else load().ravel()[first:last]
+        own = tensor.part(min(start, size), min(stop, size))
         return np.pad(own, (0, stop - start - len(own)))
 
     whole = Extent(read, size // tensor.shape[0] * rows)
-    in_pieces = isinstance(load, Extent)
+    in_pieces = isinstance(tensor.load, Extent)
     shape = (rows, tensor.shape[1])
     load_all = whole if in_pieces else lambda: whole()
     return Tensor(tensor.name, shape, tensor.type, load_all, origin=tensor.origin)
