@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+from gguf_files import put_in_ollama
 
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.cli.main import execute
@@ -19,6 +20,14 @@ def test_the_default_name_goes_to_stdout(tmp_path, monkeypatch, capsys):
     assert quantize(model="tiny-llama-BF16.gguf") == 0
     assert capsys.readouterr().out == "tiny-llama-BF16.gguf\ntiny-llama-Q4_K_M.gguf\n"
     assert open_checkpoint("tiny-llama-Q4_K_M.gguf").metadata["general.file_type"] == 15
+
+
+def test_an_ollama_model_keeps_its_name_but_not_its_modelfile(tmp_path, monkeypatch, capsys):
+    assert quantize("--quant", "bf16", "-o", tmp_path / "m.gguf") == 0
+    put_in_ollama(tmp_path / "store", model=tmp_path / "m.gguf", system="Be brief.")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    assert quantize("-o", tmp_path, model="ollama:tiny:latest") == 0
+    assert (tmp_path / "tiny-Q4_K_M.gguf").is_file() and "Modelfile" in capsys.readouterr().err
 
 
 def test_a_final_slash_names_a_new_folder(tmp_path):
