@@ -4,7 +4,7 @@ import pytest
 
 from forwardpass import ForwardPassError
 from forwardpass.cluster.affinity import conversation_of
-from forwardpass.cluster.connection import divide
+from forwardpass.cluster.connection import _with_absolute_paths, divide
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,18 @@ def test_the_cpus_are_divided_among_the_replicas(cpus, replicas, threads, expect
 def test_what_cannot_fit_is_refused(asked):
     with pytest.raises(ForwardPassError, match="do not fit"):
         divide(*asked)
+
+
+@pytest.mark.parametrize("name", ["auto", "ngram", "mtp", "q4_0", "small.gguf"])
+def test_workers_find_the_files_and_take_no_named_draft_for_one(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"model": name, "mmproj": name, "lora": {"a": name}, "draft": name}
+    assert _with_absolute_paths(settings) == settings
+    (tmp_path / name).touch()
+    path = str(tmp_path / name)
+    draft = path if name in ("q4_0", "small.gguf") else name
+    expected = {"model": path, "mmproj": path, "lora": {"a": path}, "draft": draft}
+    assert _with_absolute_paths(settings) == expected
 
 
 def key(**body):

@@ -12,6 +12,7 @@ from unittest import mock
 
 from forwardpass import host
 from forwardpass.errors import ForwardPassError, RequestError
+from forwardpass.llm.loading import is_draft_path
 
 log = logging.getLogger("forwardpass")
 
@@ -112,12 +113,12 @@ def _with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
     def absolute(source: Any) -> Any:
         if isinstance(source, dict):
             return {name: absolute(adapter) for name, adapter in source.items()}
-        is_path = source not in (None, "auto", "ngram") and os.path.exists(source)
-        return os.path.abspath(source) if is_path else source
+        return os.path.abspath(source) if source and os.path.exists(source) else source
 
     if folder := settings.get("disk_cache"):  # it need not exist yet
         settings = settings | {"disk_cache": os.path.abspath(os.path.expanduser(folder))}
-    return settings | {name: absolute(settings[name]) for name in ("model", "lora", "draft")}
+    names = ["model", "lora", "mmproj", *(["draft"] if is_draft_path(settings["draft"]) else [])]
+    return settings | {name: absolute(settings[name]) for name in names if name in settings}
 
 
 def last_line(error: BaseException) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from forwardpass.checkpoint.adapter import Adapter
 from forwardpass.checkpoint.checkpoint import NO_MODELFILE, Checkpoint
@@ -122,6 +122,13 @@ def _with_scale(adapter: Scaled) -> tuple[Source, float]:
     raise RequestError("lora must be a path, (path, scale), or a dict of those by name", "lora")
 
 
+def is_draft_path(draft: Source | None) -> TypeGuard[Source]:
+    """Whether it says where a model or a head is, rather than naming a way to draft."""
+    if draft == "q4_0":  # a folder of models may well have that name
+        return os.path.exists("q4_0")
+    return draft not in (None, "auto", "ngram", "mtp")
+
+
 def load_draft(
     draft: Source | None,
     model: Model,
@@ -139,7 +146,7 @@ def load_draft(
     if draft in ("auto", "mtp"):
         predictor = find_predictor(model, weights, source, insist=draft == "mtp")
         return Head(predictor, insist=draft == "mtp") if predictor else "auto"
-    if draft == "q4_0" and not os.path.exists(draft):
+    if not is_draft_path(draft):
         return load_model(quantized(source, "q4_0", threads, to_draft=True), context=context)
     checkpoint = open_model(draft, "draft")
     has_layers = any(re.search(r"(blk|layers|h)\.0\.", name) for name in checkpoint.tensors)
