@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import threading
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -158,6 +159,32 @@ def test_what_was_used_least_lately_goes_first_and_from_its_end(tmp_path):
     for prompt in (a, b, a, c):
         ask(tmp_path, prompt, "dense", limit=limit)
     assert [ask(tmp_path, prompt, "dense") for prompt in (a, b, c)] == [192, 128, 192]
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_finding_a_prompt_lists_no_folder(kind, tmp_path):
+    ask(tmp_path, kind=kind)
+    engine = on_disk(tmp_path, kind)
+    with mock.patch.object(page_files, "_listing") as listing:
+        past, _ = engine._scheduler.cache.resume(None, PROMPT[:199] + [15 - PROMPT[199]] * 150)
+    assert (past.length, listing.call_count) == (199, 0)
+
+
+def test_making_room_takes_no_memory_for_each_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(page_files, "_HELD_AT_ONCE", 50)
+    store = page_files.PageFiles(tmp_path, "0" * 32, 1900)
+    names = [f"{end}-{'0' * 32}.0" for end in range(2000)]
+    store._own.mkdir()
+    for name in names:
+        (store._own / name).write_bytes(b"x")
+    store.touch(names)
+    tracemalloc.start()
+    try:
+        assert store.make_room(0, keep=names[-1:])
+        assert tracemalloc.get_traced_memory()[1] < 200_000  # a list of them all takes over 1 MB
+    finally:
+        tracemalloc.stop()
+    assert {file.name for file in files(tmp_path)} == {*names[:1799], names[-1]}
 
 
 def test_decoding_waits_for_no_write(tmp_path, monkeypatch):

@@ -1,13 +1,14 @@
 """The prefix cache's lower tier: pages and recurrent states in files, which outlive the process.
 
 A file is named after a hash of all the tokens up to its end, so prompts that start alike share
-files, and a conversation's next turn writes only its new pages. There is no index to go stale.
+files, and a conversation's next turn writes only its new pages. There is no index to go stale:
+a prompt asks for the names that it could use, so its cost doesn't grow with the folder.
 """
 
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forwardpass.backends.step import PAGE_SIZE, SLOTS, Runner, StateLayout
-from forwardpass.engine.kv.page_files import NAME, VARIABLE, PageFiles
+from forwardpass.engine.kv.page_files import VARIABLE, PageFiles
 from forwardpass.engine.kv.pasts import Memory, Past, first_pages, pages_for
 
 log = logging.getLogger("forwardpass")
@@ -26,6 +27,7 @@ WORTH_A_FILE = 16  # tokens
 _READERS = 4
 
 Keys = NDArray[np.int64]
+Stem = Callable[[int], str]  # from a position to the name of the tokens before it
 
 
 class DiskSettings(NamedTuple):
@@ -87,14 +89,19 @@ class DiskCache:
     def _longest(
         self, adapter: str | None, keys: Keys, least: int
     ) -> tuple[int, list[_Part]] | None:
-        names = self._files.names()
-        ends = {int(found[1]) for name in names if (found := NAME.fullmatch(name))}
-        ends = {end for end in ends if least <= end <= len(keys)}
-        stems = self._stems(adapter, keys, ends)
-        for end in sorted(ends, reverse=True):
-            if all(part.name in names for part in self._parts(stems, end, backwards=True)):
-                return end, list(self._parts(stems, end))
+        stem, has = self._stem(adapter, keys), self._files.has
+        for end in range(self._reach(stem, len(keys)), least - 1, -1):
+            if all(has(part.name) for part in self._parts(stem, end, backwards=True)):
+                return end, list(self._parts(stem, end))
         return None
+
+    def _reach(self, stem: Stem, length: int) -> int:
+        """A pool with no window needs all its pages, so no past goes beyond the first it lacks."""
+        whole = [index for index, pool in enumerate(self._layout.pools) if not pool.window]
+        for end in range(PAGE_SIZE, length + 1, PAGE_SIZE) if whole else ():
+            if not self._files.has(f"{stem(end)}.{whole[0]}"):
+                return end - 1
+        return length
 
     def _fill(self, past: Past, parts: list[_Part]) -> bool:
         def read(part: _Part) -> bool:
@@ -150,9 +157,9 @@ class DiskCache:
             self.forget(past)
 
     def _write(self, adapter: str | None, keys: Keys, past: Past) -> None:
-        parts = list(self._parts(self._stems(adapter, keys, {len(keys)}), len(keys)))
-        present, names = self._files.names(), [part.name for part in parts]
-        for part in (part for part in parts if part.name not in present):
+        parts = list(self._parts(self._stem(adapter, keys), len(keys)))
+        names = [part.name for part in parts]
+        for part in (part for part in parts if not self._files.has(part.name)):
             with self._lock:
                 if past not in self._unsaved:
                     break
@@ -172,23 +179,28 @@ class DiskCache:
 
     # Names.
 
-    def _stems(self, adapter: str | None, keys: Keys, ends: Iterable[int]) -> dict[int, str]:
-        """For each of those positions and each page's end, the name of the tokens before it."""
+    def _stem(self, adapter: str | None, keys: Keys) -> Stem:
         running = hashlib.sha256(f"{self._adapters[adapter] if adapter else ''}:".encode())
-        stems, done = {}, 0
-        for end in sorted({*ends, *range(PAGE_SIZE, len(keys) + 1, PAGE_SIZE)}):
-            running.update(keys[done:end].tobytes())
-            stems[end], done = f"{end}-{running.hexdigest()[:32]}", end
-        return stems
+        at_pages = []
+        for start in range(0, len(keys) + 1, PAGE_SIZE):
+            at_pages.append(running.copy())
+            running.update(keys[start : start + PAGE_SIZE].tobytes())
 
-    def _parts(self, stems: dict[int, str], end: int, backwards: bool = False) -> Iterator[_Part]:
+        def stem(end: int) -> str:
+            digest = at_pages[end // PAGE_SIZE].copy()
+            digest.update(keys[end - end % PAGE_SIZE : end].tobytes())
+            return f"{end}-{digest.hexdigest()[:32]}"
+
+        return stem
+
+    def _parts(self, stem: Stem, end: int, backwards: bool = False) -> Iterator[_Part]:
         """All that it takes to go on from position `end`."""
         firsts = first_pages([pool.window for pool in self._layout.pools], end)
         numbers = range(min(firsts, default=end), pages_for(end))
         if self._layout.state_bytes:
-            yield _Part(f"{stems[end]}.state", SLOTS, 0)
+            yield _Part(f"{stem(end)}.state", SLOTS, 0)
         for number in reversed(numbers) if backwards else numbers:
-            stem = stems[min((number + 1) * PAGE_SIZE, end)]
+            name = stem(min((number + 1) * PAGE_SIZE, end))
             for pool, first in enumerate(firsts):
                 if number >= first:
-                    yield _Part(f"{stem}.{pool}", pool, number)
+                    yield _Part(f"{name}.{pool}", pool, number)
