@@ -165,6 +165,19 @@ def test_a_dropped_engine_is_freed_at_once():
         gc.enable()
 
 
+def test_jobs_that_end_beside_a_long_one_are_not_kept():
+    engine, held, ended = fake_engine(), [], threading.Event()
+
+    def add_a_short_one():
+        held.append(len(engine._unattended))
+        if len(held) < 100:
+            engine.run_in_background(engine.submit(Job([2], [Picker(1)])))
+
+    engine.model.runner.during_step = add_a_short_one
+    engine.run_in_background(engine.submit(Job([1], [Picker(120)], on_done=lambda _: ended.set())))
+    assert ended.wait(60) and max(held) <= 5
+
+
 SCRIPT = """
 import atexit, os, sys, threading
 daemons = []

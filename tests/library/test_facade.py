@@ -13,13 +13,16 @@ import numpy as np
 import pytest
 import templates
 import tiny
+from engine_fakes import step
 from model_cases import write_adapter
 from scripted import scripted
 
 import forwardpass as fp
+from forwardpass.engine.job import Job
 from forwardpass.llm import progress
 from forwardpass.llm.answer import Answer
 from forwardpass.llm.request import Request
+from forwardpass.llm.scoring import Trial
 from forwardpass.llm.service import Service
 
 SEEDED = fp.Sampling(seed=0, temperature=1, max_tokens=12, ignore_eos=True, logprobs=2)
@@ -266,6 +269,32 @@ def test_an_answer_is_freed_as_it_ends_without_the_garbage_collector(llm, ending
             assert answers() == before + 2
             next(stream) if ending == "cancelled" else list(stream)
         assert answers() == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("way", ["future", "cancelled future", "cancelled among labels"])
+def test_a_request_leaves_nothing_to_the_garbage_collector(llm, way):
+    def alive():
+        return sum(isinstance(each, Job | Answer | Trial) for each in gc.get_objects())
+
+    def run(service=llm._service):
+        if way == "cancelled among labels":
+            stream = llm.stream_generate("hi", choices=["a" * 200, "b" * 200])
+            step(service.engine)
+            stream.close()
+            return
+        future = service.complete(service.prepare(Request(prompt="hi", sampling=SEEDED)))
+        future.result() if way == "future" else future.cancel()
+        if thread := service.engine._thread:
+            thread.join()
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        run()
+        assert alive() == before
     finally:
         gc.enable()
 

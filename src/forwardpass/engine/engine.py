@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -284,9 +285,13 @@ class Engine:
                 if not self._unattended:
                     self._thread = None
                     return
-                job = next(iter(self._unattended))
+                job, most = next(iter(self._unattended)), 2 * len(self._unattended)
             with suppress(Exception):  # the job's own error, which its `on_done` has passed on
-                self.wait(job)
+                # Many others may come and go meanwhile, and must not pile up.
+                self.wait(job, until=partial(self._has_more_than, most))
+
+    def _has_more_than(self, unattended: int) -> bool:
+        return len(self._unattended) > unattended
 
     def _after_fork(self) -> None:
         """The child has only the thread that forked, and the jobs are the parent's."""

@@ -54,6 +54,7 @@ class Answer:
         self._budget = 0 if request.thinking is False else sampling.reasoning_budget
         self._certain = deque(request.answer_start[-1:] or prepared.known_answer)  # nothing to pick
         self._contest: Contest | None = None  # if a label may come next
+        self._entered: Contest | None = None
 
         # What it has said so far.
         self._token_ids: list[int] = []
@@ -137,6 +138,11 @@ class Answer:
         )
         self._send()
 
+    def release(self) -> None:
+        """Once its job has ended, perhaps in the middle of a contest."""
+        for contest in filter(None, (self._contest, self._entered)):
+            contest.release()
+
     @cached_property
     def _grammar(self) -> "Matcher | None":
         """Copied on first use, so that a long queue holds no copies."""
@@ -162,7 +168,7 @@ class Answer:
         if self._contest and self._prepared.labels and self._prepared.labels.start_with(token):
             self._contest.enter(self._say_label)
             self.dropped_tokens -= self._contest.trials[0].dropped_tokens  # the trials count those
-            self._contest, self.finished = None, True
+            self._entered, self._contest, self.finished = self._contest, None, True
             return True
         self._leave_contest()
         return False

@@ -16,6 +16,7 @@ from forwardpass.engine.encoding import EncodingJob, Text
 from forwardpass.engine.engine import Engine
 from forwardpass.engine.job import Job
 from forwardpass.errors import ContextError, RequestError
+from forwardpass.llm.stream import run_for
 from forwardpass.models.encoders.encoder import Encoder
 from forwardpass.sampling.settings import is_whole
 from forwardpass.text.prompt.judging import Judging, judging_prompt
@@ -231,11 +232,7 @@ class Reader:
                     future.set_result(self._results(job))
             job.on_done = None  # or the job and its future keep each other alive
 
-        job = self._submit(batch, resolve)
-        future.add_done_callback(
-            lambda done: self._engine.cancel(job) if done.cancelled() else None
-        )
-        self._engine.run_in_background(job)
+        run_for(future, self._engine, self._submit(batch, resolve))
         return future
 
     def mask_logits(self, ids: list[int]) -> Floats:

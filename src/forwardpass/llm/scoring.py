@@ -70,21 +70,22 @@ class Contest:
     def leave(self) -> None:
         self._answers -= 1
         if not self._answers:
-            for trial in self._release():
+            for trial in self.trials:
                 trial.finished = True
+            self.release()
+
+    def release(self) -> None:
+        """Or it and its trials and entrants would keep each other alive."""
+        self.trials, self._entrants = [], []
 
     def _trial_ended(self) -> None:
         self._running -= 1
         if not self._running:
-            scores = [self._score(trial) for trial in self.trials]
-            trials, entrants, self._entrants = self._release(), self._entrants, []
+            trials, entrants = self.trials, self._entrants
+            scores = [self._score(trial) for trial in trials]
+            self.release()
             for entrant in entrants:
                 entrant(trials, scores)
-
-    def _release(self) -> list[Trial]:
-        """Or the contest and its trials would keep each other alive."""
-        trials, self.trials = self.trials, []
-        return trials
 
     def _score(self, trial: Trial) -> float:
         """A label that begins a longer one would always beat it, so it loses that one's share."""

@@ -31,7 +31,7 @@ from forwardpass.llm.request import Prepared, Prompt, Request
 from forwardpass.llm.results import Completion, Delta
 from forwardpass.llm.scoring import Trial
 from forwardpass.llm.sight import Sight
-from forwardpass.llm.stream import Mailbox, Stream
+from forwardpass.llm.stream import Mailbox, Stream, run_for
 from forwardpass.models.encoders.encoder import Encoder
 from forwardpass.models.load import load_model
 from forwardpass.sampling.logprobs import PromptScorer, logprob_of
@@ -286,9 +286,7 @@ class Service:
                 else:
                     future.set_result(completions)
 
-        job = self._submit(prepared, group, resolve)
-        future.add_done_callback(lambda _: self.engine.cancel(job) if future.cancelled() else None)
-        self.engine.run_in_background(job)
+        run_for(future, self.engine, self._submit(prepared, group, resolve))
         return future
 
     def stream(self, prepared: Prepared, group: Group | None = None) -> Stream:
@@ -360,6 +358,7 @@ class Service:
             for answer in answers:
                 if not (answer.completion or job.error or job.cancelled):  # max_tokens was 0
                     answer.finish("max_tokens")
+                answer.release()
             on_done(job, [answer.completion for answer in answers if answer.completion])
             job.generations, job.on_done = [], None  # or they and the job keep each other alive
 

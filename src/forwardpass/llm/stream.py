@@ -1,10 +1,11 @@
-"""Hands a request's deltas from the engine to a reader, blocking or async."""
+"""Hands a job's work to its caller: deltas as a stream, blocking or async, or all as a future."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import deque
-from typing import TYPE_CHECKING, Self
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self
 
 from forwardpass.engine.engine import Engine
 from forwardpass.engine.job import Job
@@ -12,6 +13,13 @@ from forwardpass.llm.results import Completion, Delta
 
 if TYPE_CHECKING:
     import asyncio  # slow to import, and only an async reader needs it
+
+
+def run_for(future: Future[Any], engine: Engine, job: Job) -> None:
+    """Runs the job in the background, unless the future is cancelled."""
+    # A future keeps its callbacks, so one that named it would be left to the garbage collector.
+    future.add_done_callback(lambda done: engine.cancel(job) if done.cancelled() else None)
+    engine.run_in_background(job)
 
 
 class Mailbox:
