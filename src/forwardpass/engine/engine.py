@@ -23,7 +23,6 @@ import numpy as np
 from forwardpass.arrays import Floats
 from forwardpass.backends.ops import LOGITS
 from forwardpass.backends.step import Span
-from forwardpass.engine.drafting.head import HeadGuesser
 from forwardpass.engine.drafting.speculator import Speculator
 from forwardpass.engine.job import Job, Plan, Sequence
 from forwardpass.engine.opened import OpenModel
@@ -34,6 +33,7 @@ from forwardpass.engine.turns import Baton, Turn
 from forwardpass.errors import ContextError, EngineError, ForwardPassError, RequestError
 
 if TYPE_CHECKING:
+    from forwardpass.engine.drafting.head import HeadGuesser
     from forwardpass.engine.pictures.encoder import PictureEncoder
 
 

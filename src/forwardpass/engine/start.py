@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -13,10 +13,8 @@ from forwardpass.backends.backend import Backend
 from forwardpass.backends.graph import survey
 from forwardpass.backends.step import KVType
 from forwardpass.engine.budget import STEP_ROWS, cache_bytes, plan_memory
-from forwardpass.engine.drafting.draft_model import ModelGuesser
-from forwardpass.engine.drafting.head import Head, HeadGuesser
 from forwardpass.engine.drafting.ngram import NgramGuesser
-from forwardpass.engine.drafting.speculator import Speculator
+from forwardpass.engine.drafting.speculator import Guesser, Speculator
 from forwardpass.engine.engine import Engine
 from forwardpass.engine.opened import OpenModel
 from forwardpass.errors import EngineError, RequestError
@@ -26,9 +24,17 @@ from forwardpass.models.model import Model
 
 if TYPE_CHECKING:
     from forwardpass.engine.kv.disk_cache import DiskSettings
+    from forwardpass.models.predictor import Predictor
     from forwardpass.models.vision.tower import Tower
 
 MAX_THREADS = 4096
+
+
+@dataclass(frozen=True)
+class Head:
+    predictor: Predictor
+    insist: bool
+
 
 Draft = Literal["auto", "ngram"] | Model | Head | None
 
@@ -106,6 +112,8 @@ def start_engine(
             )
         head = None
         if isinstance(draft, Head):
+            from forwardpass.engine.drafting.head import HeadGuesser
+
             head = HeadGuesser(draft.predictor, of_head.layout, opened[0].runner)
         on_failure.pop_all()
 
@@ -123,7 +131,11 @@ def start_engine(
 
         main = replace(main, pictures=model.pictures, tower=PictureEncoder(tower, backend, kv))
     if draft is not None:
-        guesser = ModelGuesser(opened[1], main.vocab_size) if opened[1:] else NgramGuesser()
+        guesser: Guesser = head or NgramGuesser()
+        if isinstance(draft, Model):
+            from forwardpass.engine.drafting.draft_model import ModelGuesser
+
+            guesser = ModelGuesser(opened[1], main.vocab_size)
         insist = draft.insist if isinstance(draft, Head) else draft != "auto"
-        speculator = Speculator(head or guesser, main.capacity.context, insist=insist)
+        speculator = Speculator(guesser, main.capacity.context, insist=insist)
     return Engine(main, prefix_cache=prefix_cache, speculator=speculator, head=head)

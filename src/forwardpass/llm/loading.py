@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from forwardpass.checkpoint.adapter import Adapter
 from forwardpass.checkpoint.checkpoint import NO_MODELFILE, Checkpoint
-from forwardpass.checkpoint.lora import open_adapter
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.convert.cache import hint_at_quant, quantized
-from forwardpass.engine.drafting.head import Head
-from forwardpass.engine.start import Draft
+from forwardpass.engine.start import Draft, Head
 from forwardpass.errors import ModelError, RequestError
 from forwardpass.llm.heads import find_predictor
 from forwardpass.models.load import check_architecture, load_model, load_predictor
@@ -76,7 +74,7 @@ def default_context(checkpoint: Checkpoint) -> int | None:
 def default_adapter(checkpoint: Checkpoint) -> dict[str, Adapter]:
     """Ollama's is a part of the model, so it goes by the model's name."""
     path = checkpoint.modelfile.adapter
-    return {checkpoint.name: open_adapter(path)} if path else {}
+    return {checkpoint.name: _open_adapter(path)} if path else {}
 
 
 def chat_format(checkpoint: Checkpoint, vocabulary: Vocabulary, template: str | None) -> ChatFormat:
@@ -108,9 +106,15 @@ def open_adapters(lora: Adapters | None) -> dict[str, Adapter]:
     if lora is None:
         return {}
     if isinstance(lora, Mapping):
-        return {str(name): open_adapter(*_with_scale(each)) for name, each in lora.items()}
+        return {str(name): _open_adapter(*_with_scale(each)) for name, each in lora.items()}
     source, scale = _with_scale(lora)
-    return {Path(os.path.abspath(source)).name.removesuffix(".gguf"): open_adapter(source, scale)}
+    return {Path(os.path.abspath(source)).name.removesuffix(".gguf"): _open_adapter(source, scale)}
+
+
+def _open_adapter(source: Source, scale: float = 1.0) -> Adapter:
+    from forwardpass.checkpoint.lora import open_adapter
+
+    return open_adapter(source, scale)
 
 
 def _with_scale(adapter: Scaled) -> tuple[Source, float]:

@@ -24,12 +24,6 @@ STEP_ROWS = 128
 SURE_COPY = 0.85  # the chance from which a guess by n-grams, which is free, goes first
 
 
-@dataclass(frozen=True)
-class Head:
-    predictor: Predictor
-    insist: bool
-
-
 @dataclass(slots=True)
 class _Trail:
     """A sequence's latest states, up to the position `end`."""
