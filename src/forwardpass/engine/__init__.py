@@ -1,1 +1,1 @@
-"""Runs many requests at once: scheduling, caches, sampling and speculation."""
+"""Runs many requests at once: scheduling, caches and speculation."""

@@ -160,6 +160,7 @@ def _checked(trace: Trace) -> Trace:
         and max(*positions, trace.prompt_length - 1) < length == len(trace.tokens)
         and isinstance(trace.lora, str | None)
         and len(trace) > 0
+        and all(a.dtype == np.float32 and a.ndim > 1 for a in trace.values())
         and all(str(url).startswith("data:image/") for url in trace.thumbnails)
         and isinstance(trace._head_counts, dict)
         and all(
@@ -167,7 +168,6 @@ def _checked(trace: Trace) -> Trace:
             for tap, count in trace._head_counts.items()
         )
         and all(_lies_within(part, length) for part in trace.pictures)
-        and all(a.dtype == np.float32 and a.ndim > 1 for a in trace.values())
         and all(len(array) == len(positions) for array in trace.values())
     ):
         raise ValueError("its parts disagree")

@@ -1,6 +1,7 @@
 """`LLM`, the library's front door. It turns calls into `Request`s for its `Service`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
@@ -27,6 +28,7 @@ from forwardpass.llm.request import (
     Prepared,
     Prompt,
     Request,
+    as_input,
     from_keywords,
 )
 from forwardpass.llm.results import Completion
@@ -260,7 +262,7 @@ class LLM:
         known = ScoreOptions.__annotations__
         for name in options.keys() - known:
             raise RequestError(f"score takes no {name}, only {', '.join(known)}", name)
-        given = _as_input(prompt)
+        given = as_input(prompt)
         if "messages" in given:
             options.setdefault("thinking", False)
         request = from_keywords(None, options, **given)
@@ -292,7 +294,7 @@ class LLM:
 
         With `max_tokens`, it goes on through an answer of at most that many.
         """
-        request = from_keywords(sampling, options, **_as_input(prompt))
+        request = from_keywords(sampling, options, **as_input(prompt))
         selection = Selection(taps, layers, positions, memory_limit)
         return run_trace(self._service, self._service.prepare(request, to_trace=True), selection)
 
@@ -389,17 +391,16 @@ class LLM:
             first += [prepared] if len(waves) == 1 else []
         completions: list[Completion] = []
         with batch_progress(len(requests)) as show:
-            on_progress = (lambda ended: show(len(completions) + ended)) if show else None
             for start, stop in pairwise([*waves, len(requests)]):
                 wave = [*map(self._service.prepare, requests[start:stop])] if start else first
+                on_progress = partial(_show_after, show, start) if show else None
                 completions += self._service.complete_all(wave, on_progress)
                 wave.clear()
         return completions
 
 
-def _as_input(prompt: Prompt | Sequence[Message]) -> dict[str, Any]:
-    is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt)
-    return {"messages" if is_chat else "prompt": prompt}
+def _show_after(show: Callable[[int], None], earlier: int, ended: int) -> None:
+    show(earlier + ended)
 
 
 def _labelled(items: Iterable[Any], field: str) -> list[tuple[str, Any]]:

@@ -107,6 +107,12 @@ class Prepared:
 _SAMPLING_KEYWORDS = {setting.name for setting in fields(Sampling)}
 
 
+def as_input(prompt: Prompt | Sequence[Message]) -> dict[str, Any]:
+    """The field of a `Request` for what may be text, token ids or messages."""
+    is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt)
+    return {"messages" if is_chat else "prompt": prompt}
+
+
 def from_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], **input: Any) -> Request:
     """Sorts the library's keywords into the request and its sampling, which they override."""
     check_keywords(keywords, KEYWORDS, "see the fields of Sampling")

@@ -16,13 +16,12 @@ from forwardpass.text.prompt.pictures import Markers, find_views, with_tokens
 if TYPE_CHECKING:
     from forwardpass.images.reader import PictureReader
     from forwardpass.images.views import Layout, Placed
+    from forwardpass.llm.loading import Source
     from forwardpass.llm.request import Request
     from forwardpass.models.model import Model
     from forwardpass.models.vision.stored import StoredTower
     from forwardpass.models.vision.tower import Tower
     from forwardpass.text.tokenizer.vocabulary import Vocabulary
-
-Source = str | os.PathLike[str]
 
 
 class Sight:

@@ -15,7 +15,7 @@ from forwardpass.inspection.patching.runs import Pair, Patch, run_patches
 from forwardpass.inspection.patching.sweep import Sweep, head_patches, position_patches, swept_taps
 from forwardpass.inspection.positions import Positions, resolve
 from forwardpass.inspection.taps import choose_taps, layer_of
-from forwardpass.llm.request import Request
+from forwardpass.llm.request import Request, as_input
 from forwardpass.llm.service import Service
 from forwardpass.llm.traced_request import one_token, spell
 
@@ -103,11 +103,7 @@ def _pairs(
     for one, other, wanted, rival in zip(cleans, *given.values(), strict=True):
         ids = []
         for prompt in (one, other):
-            is_chat = isinstance(prompt, list | tuple) and any(
-                isinstance(m, Mapping) for m in prompt
-            )
-            source: dict[str, Any] = {"messages" if is_chat else "prompt": prompt}
-            prepared = service.prepare(Request(lora=lora, **source))
+            prepared = service.prepare(Request(lora=lora, **as_input(prompt)))
             if prepared.views:
                 raise RequestError("a sweep takes no pictures: use Edit.patch for those", "clean")
             ids.append(prepared.token_ids)
