@@ -164,6 +164,10 @@ def test_a_damaged_file(llm, tmp_path):
         save_file(arrays, path, metadata | change)
         with pytest.raises(fp.ForwardPassError, match=message):
             fp.Trace.load(path)
+    flat = {tap: array.ravel() for tap, array in arrays.items()}
+    save_file(flat, path, metadata | {"extras": json.dumps({"_head_counts": {min(flat): 1}})})
+    with pytest.raises(fp.ForwardPassError, match="no readable trace"):
+        fp.Trace.load(path)
     for length in (0, 7, 40, len(good) - 1):
         path.write_bytes(good[:length])
         with pytest.raises(fp.ForwardPassError, match="no readable trace"):

@@ -6,6 +6,7 @@ import gc
 import inspect
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -279,6 +280,7 @@ def test_a_request_leaves_nothing_to_the_garbage_collector(llm, way):
         return sum(isinstance(each, Job | Answer | Trial) for each in gc.get_objects())
 
     def run(service=llm._service):
+        threads = set(threading.enumerate())
         if way == "cancelled among labels":
             stream = llm.stream_generate("hi", choices=["a" * 200, "b" * 200])
             step(service.engine)
@@ -286,7 +288,7 @@ def test_a_request_leaves_nothing_to_the_garbage_collector(llm, way):
             return
         future = service.complete(service.prepare(Request(prompt="hi", sampling=SEEDED)))
         future.result() if way == "future" else future.cancel()
-        if thread := service.engine._thread:
+        for thread in set(threading.enumerate()) - threads:
             thread.join()
 
     gc.collect()
