@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -111,7 +112,7 @@ def test_fixed_switches_need_no_trials(model, llama_bench):
 
 
 def test_a_start_is_timed_in_a_process_of_its_own(model):
-    ours = figures(bench(model, "--test=start", "--runs=1", "--json"))
+    ours = figures(bench(model, "--test=start", "--memory=2GB", "--runs=1", "--json"))
     assert ours.keys() == {"start to first token", "peak memory"}
     assert ours["start to first token"]["median"] > 0 and ours["peak memory"]["unit"] == "MiB"
 
@@ -120,6 +121,23 @@ def test_llama_cpp_python(model):
     oracle("llama_cpp")
     theirs = figures(bench(model, "--json", "--peer"), "llama-cpp-python")
     assert theirs.keys() == {"prefill 80", "decode 12", "decode 12 after 80"}
+
+
+def test_llama_cpp_python_is_closed_before_python_ends(model):
+    oracle("llama_cpp")
+    script = """
+import sys, llama_cpp._utils
+from forwardpass.bench.llama_cpp_python import load
+
+def free_tower():  # as its chat handler does
+    with llama_cpp._utils.suppress_stdout_stderr(disable=False):
+        freed_late = sys.is_finalizing()
+    print(freed_late)
+
+load(sys.argv[1], 1, 32, 0, 0)._stack.callback(free_tower)
+"""
+    done = subprocess.run([sys.executable, "-c", script, model], capture_output=True, text=True)
+    assert done.stdout == "False\n" and "Traceback" not in done.stderr
 
 
 _GENAI = """
@@ -152,6 +170,13 @@ def test_openvino_is_timed_on_fresh_prompts_at_its_best_setting(model, tmp_path,
         "decode 12": ("pa=0", 40),
         "decode 12 after 80": ("pa=0", 40),
     }
+
+
+@pytest.mark.parametrize("failure", ["raise KeyError('odd')", "import os; os._exit(1)"])
+def test_a_peer_that_fails_gets_one_line(failure, model, tmp_path, monkeypatch):
+    (tmp_path / "openvino_genai.py").write_text(failure)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "openvino-genai could not run" in bench(model, "--peer=openvino-genai").error
 
 
 def test_what_cannot_be_measured_is_refused(model, llama_bench):

@@ -5,6 +5,7 @@ from http.client import HTTPConnection
 import psutil
 import pytest
 import tiny
+import tiny_encoders
 from commands import invoke
 from pytest import approx
 
@@ -53,13 +54,27 @@ def test_serving(monkeypatch):
 
 def test_http(charge):
     charge(HTTPConnection, "getresponse", 80)  # for 64 tokens; the server's own steps are free
-    figures = measure("http", "--context=256")
+    figures = measure("http", "--context=256", "--memory=2GB")
     assert figures["HTTP, 1 at once"] == figures["HTTP, 8 at once"] == 64 / 80
     # A step gives each answer a token, or now and then two if a draft was right.
     assert figures["library, 1 at once"] == approx(1, rel=0.1)
     assert figures["library, 8 at once"] == approx(8, rel=0.1)
     assert figures["cost of HTTP, 1 at once"] == approx(20, abs=8)
     assert figures["cost of HTTP, 8 at once"] == approx(90, abs=1)
+
+
+def test_idle(charge):
+    charge(HTTPConnection, "getresponse", 80)
+    figures = measure("idle", "--context=256", "--memory=2GB")
+    assert figures["alone, 8 at once"] == figures["beside two idle models, 8 at once"] == 64 / 80
+    assert figures["cost of idle models, 1 at once"] == 0
+
+
+def test_an_embedding_peer_that_fails_gets_one_line(tmp_path):
+    tiny_encoders.write(tmp_path, "embed")
+    peer = tmp_path / "absent.gguf"
+    outcome = invoke("bench", "--suite=embedding", "-m", tmp_path, "-t1", "--peer", peer)
+    assert f"the peer {peer} could not run" in outcome.error
 
 
 def test_drafting_by_the_model_itself(monkeypatch):

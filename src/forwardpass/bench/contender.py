@@ -1,7 +1,7 @@
 """What is timed, and what an engine must offer to be timed at it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -43,9 +43,11 @@ class Contender(Protocol):
     def close(self) -> None: ...
 
 
-def passes(works: Sequence[Work]) -> dict[int, int]:
-    """How many tokens to decode after each prompt length. One pass times a prefill and a decode."""
-    return {w.prompt: max(v.decoded for v in works if v.prompt == w.prompt) for w in works}
+def in_passes(works: Sequence[Work], run: Callable[[int, int], tuple[float, float]]) -> list[float]:
+    """Each work's rate. `run(prompt, decoded)` times a prefill and the decode after it."""
+    passes = {w.prompt: max(v.decoded for v in works if v.prompt == w.prompt) for w in works}
+    timed = {prompt: run(prompt, decoded) for prompt, decoded in passes.items()}
+    return [timed[work.prompt][bool(work.decoded)] for work in works]
 
 
 def describe(setting: Setting) -> str:

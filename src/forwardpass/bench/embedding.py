@@ -1,13 +1,11 @@
 """Embedding texts of mixed lengths, and one short query, alone or in turn with other engines."""
 
 import logging
-import multiprocessing
 import random
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -16,7 +14,7 @@ import numpy as np
 from forwardpass.arrays import Floats
 from forwardpass.bench.embedding_peers import Embed, batch_sizes, open_peer
 from forwardpass.bench.figures import OURS, Figure, Row
-from forwardpass.errors import ForwardPassError
+from forwardpass.bench.processes import OwnProcess
 from forwardpass.llm.service import Service
 
 log = logging.getLogger("forwardpass")
@@ -49,9 +47,9 @@ def measure(settings: dict[str, Any], runs: int, peers: Sequence[str] = ()) -> I
         log.info(f"{len(texts)} texts of {tokens / len(texts):.0f} tokens on average")
         turns = {(OURS, ""): partial(_timed, embed)}
         for peer in peers:
-            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            process = stack.enter_context(closing(OwnProcess(f"the peer {peer}")))
             opening = (peer, str(settings["model"]), settings["threads"])
-            turn = partial(_ask, stack.enter_context(process), opening)
+            turn = partial(_ask, process, opening)
             trials = [(turn(size, texts)[0], size) for size in batch_sizes(peer) for _ in range(2)]
             size = min(trials)[1]
             turns[peer.rpartition("/")[2], f"batch={size}"] = partial(turn, size)
@@ -86,12 +84,9 @@ def _least_cosine(ours: Floats, theirs: Floats) -> float:
 
 
 def _ask(
-    process: ProcessPoolExecutor, opening: tuple[str, str, int], size: int, texts: Sequence[str]
+    process: OwnProcess, opening: tuple[str, str, int], size: int, texts: Sequence[str]
 ) -> tuple[float, float, Floats]:
-    try:
-        return process.submit(_in_the_peers_process, opening, size, texts).result()
-    except Exception as error:  # each peer has errors of its own
-        raise ForwardPassError(f"the peer {opening[0]} could not run: {error}") from None
+    return process.call(_in_the_peers_process, opening, size, texts)
 
 
 def _in_the_peers_process(

@@ -7,6 +7,7 @@ from importlib import import_module
 import numpy as np
 
 from forwardpass.arrays import Floats
+from forwardpass.bench.llama_cpp_python import open_llama
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.errors import RequestError
 
@@ -66,13 +67,9 @@ def _onnx_runtime(path: str, model: str, threads: int) -> Batched:
 
 
 def _llama_cpp(path: str, threads: int) -> Batched:
-    import llama_cpp
-
     @cache
     def loaded(size: int) -> Embed:
-        sizes = dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), size)
-        counts = dict.fromkeys(("n_threads", "n_threads_batch"), threads)
-        model = llama_cpp.Llama(path, embedding=True, verbose=False, **sizes, **counts)
+        model = open_llama(path, threads, embedding=True, n_ctx=size, n_batch=size, n_ubatch=size)
         return lambda texts: np.array(model.embed(list(texts)), np.float32)
 
     return lambda size, texts: loaded(size)(texts)

@@ -4,15 +4,16 @@ import contextlib
 import json
 import re
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.client import HTTPConnection
 from typing import Any
 
 from forwardpass.bench.calls import prepare
 from forwardpass.bench.figures import Figure
+from forwardpass.bench.processes import command_line
 from forwardpass.errors import ForwardPassError
 from forwardpass.llm.service import Service
 
@@ -29,16 +30,13 @@ def measure(settings: dict[str, Any], runs: int) -> Iterator[Figure]:
             batch = [prepare(service, prompt, **SAMPLING) for prompt in prompts]
             return sum(c.usage.completion_tokens for c in service.complete_all(batch))
 
-        def server(prompts: list[str]) -> int:
-            with ThreadPoolExecutor(len(prompts)) as clients:
-                return sum(clients.map(lambda prompt: stream(port, prompt), prompts))
-
-        for side in (library, server):
-            side(["Warm up."])
+        server = partial(stream_all, port)
+        library(["Warm up."])
+        server(["Warm up."])
         for count in CLIENTS:
             direct, served = [], []
             for run in range(runs):
-                prompts = [f"Story {count}.{run}.{i}: tell me of the sea." for i in range(count)]
+                prompts = stories(count, run)
                 direct.append(speed(library, prompts))
                 served.append(speed(server, prompts))
             costs = [100 * (1 - b / a) for a, b in zip(direct, served, strict=True)]
@@ -47,12 +45,22 @@ def measure(settings: dict[str, Any], runs: int) -> Iterator[Figure]:
             yield Figure(f"cost of HTTP, {count} at once", "%", costs)
 
 
+def stories(count: int, run: int) -> list[str]:
+    return [f"Story {count}.{run}.{i}: tell me of the sea." for i in range(count)]
+
+
 def speed(generate: Callable[[list[str]], int], prompts: list[str]) -> float:
     started = time.perf_counter()
     return generate(prompts) / (time.perf_counter() - started)
 
 
-def stream(port: int, prompt: str, model: str = "") -> int:
+def stream_all(port: int, prompts: list[str], model: str = "") -> int:
+    """With a client for each prompt, all at once."""
+    with ThreadPoolExecutor(len(prompts)) as clients:
+        return sum(clients.map(partial(_stream, port, model), prompts))
+
+
+def _stream(port: int, model: str, prompt: str) -> int:
     """Parses every event, as a client would, and returns the number of tokens."""
     body = {
         "model": model,
@@ -73,13 +81,7 @@ def stream(port: int, prompt: str, model: str = "") -> int:
 @contextlib.contextmanager
 def running_server(settings: dict[str, Any]) -> Iterator[int]:
     """Runs `forwardpass serve` with the same settings, and gives its port."""
-    command = [sys.executable, "-m", "forwardpass", "serve", "--port=0", f"--api-key={KEY}"]
-    for name, value in settings.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            command.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None or name == "draft":
-            command.append(f"--{flag}={value}")
+    command = command_line("serve", settings, "--port=0", f"--api-key={KEY}")
     pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
     with subprocess.Popen(command, stdout=pipe, stderr=quiet, text=True) as process:
         try:

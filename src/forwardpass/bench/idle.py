@@ -4,14 +4,13 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
 from forwardpass.bench.figures import Figure
-from forwardpass.bench.http import CLIENTS, KEY, running_server, speed, stream
+from forwardpass.bench.http import CLIENTS, KEY, running_server, speed, stories, stream_all
 from forwardpass.errors import ForwardPassError
 
 BUSY, IDLE = "busy", ("idle-1", "idle-2")
@@ -23,13 +22,13 @@ def measure(settings: dict[str, Any], runs: int) -> Iterator[Figure]:
     settings = settings | {"context": settings["context"] or CONTEXT}
     with running_server(settings) as alone, _crowded_server(settings) as crowded:
         for port, model in [(alone, BUSY), *((crowded, name) for name in (*IDLE, BUSY))]:
-            stream(port, "Warm up.", model)
+            stream_all(port, ["Warm up."], model)
         for count in CLIENTS:
             speeds: dict[int, list[float]] = {alone: [], crowded: []}
             for run in range(runs):
-                prompts = [f"Story {count}.{run}.{i}: tell me of the sea." for i in range(count)]
+                prompts = stories(count, run)
                 for port in (alone, crowded) if run % 2 else (crowded, alone):
-                    speeds[port].append(speed(partial(_answer, port), prompts))
+                    speeds[port].append(speed(partial(stream_all, port, model=BUSY), prompts))
             costs = [100 * (1 - b / a) for a, b in zip(*speeds.values(), strict=True)]
             yield Figure(f"alone, {count} at once", "tokens/s", speeds[alone])
             yield Figure(f"beside two idle models, {count} at once", "tokens/s", speeds[crowded])
@@ -38,11 +37,6 @@ def measure(settings: dict[str, Any], runs: int) -> Iterator[Figure]:
             raise ForwardPassError(
                 "three copies of the model don't fit in memory: use a smaller one"
             )
-
-
-def _answer(port: int, prompts: list[str]) -> int:
-    with ThreadPoolExecutor(len(prompts)) as clients:
-        return sum(clients.map(lambda prompt: stream(port, prompt, BUSY), prompts))
 
 
 def _loaded(port: int) -> int:

@@ -1,18 +1,18 @@
 """llama-cpp-python as a peer. It lives in a process of its own, loaded and idle between runs."""
 
+import atexit
 import functools
 import importlib.util
-import multiprocessing
 import random
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from forwardpass.bench.contender import Setting, Work, combinations, passes
+from forwardpass.bench.contender import Setting, Work, combinations, in_passes
+from forwardpass.bench.processes import OwnProcess
 from forwardpass.errors import ForwardPassError
 
 NAME = "llama-cpp-python"
@@ -33,23 +33,31 @@ class LlamaCppPython:
         self.name = name
         self.settings = combinations(SWITCHES, fixed, NAME)
         self._model, self._threads, self._context = model, threads, context
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process = OwnProcess(NAME)
 
     def rates(self, setting: Setting, works: Sequence[Work]) -> list[float]:
         loading = (str(self._model), self._threads, self._context, setting["fa"], setting["repack"])
-        try:
-            return self._process.submit(_rates, loading, works).result()
-        except (BrokenExecutor, ValueError, RuntimeError) as error:
-            raise ForwardPassError(f"{NAME} could not run {self._model}: {error}") from None
+        return self._process.call(_rates, loading, works)
 
     def first_token_command(self, prompt: str) -> list[str]:
         return [sys.executable, "-c", _FIRST_TOKEN, str(self._model), str(self._threads), prompt]
 
     def close(self) -> None:
-        self._process.shutdown(cancel_futures=True)
+        self._process.close()
 
 
 # The rest runs in the peer's process.
+
+
+def open_llama(path: str, threads: int, **options: Any) -> Any:
+    import llama_cpp
+
+    model = llama_cpp.Llama(
+        path, n_threads=threads, n_threads_batch=threads, verbose=False, **options
+    )
+    # Its destructor would run too late: freeing a tower takes files that Python has closed by then.
+    atexit.register(model.close)
+    return model
 
 
 @functools.cache
@@ -60,22 +68,13 @@ def load(path: str, threads: int, context: int, flash_attention: int, repack: in
     defaults = llama_cpp.llama_model_default_params()
     defaults.use_extra_bufts = bool(repack)
     with mock.patch.object(llama_cpp.llama_cpp, "llama_model_default_params", lambda: defaults):
-        model = llama_cpp.Llama(
-            path,
-            n_ctx=context,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=bool(flash_attention),
-            verbose=False,
-        )
+        model = open_llama(path, threads, n_ctx=context, flash_attn=bool(flash_attention))
     _pass(model, min(8, context - 1), 1)  # pages the weights in
     return model
 
 
 def _rates(loading: tuple[Any, ...], works: Sequence[Work]) -> list[float]:
-    model = load(*loading)
-    timed = {prompt: _pass(model, prompt, decoded) for prompt, decoded in passes(works).items()}
-    return [timed[work.prompt][bool(work.decoded)] for work in works]
+    return in_passes(works, functools.partial(_pass, load(*loading)))
 
 
 def _pass(model: Any, prompt: int, decoded: int) -> tuple[float, float]:

@@ -2,16 +2,15 @@
 
 import functools
 import importlib.util
-import multiprocessing
 import random
 from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from forwardpass.bench.contender import Setting, Work, combinations, passes
+from forwardpass.bench.contender import Setting, Work, combinations, in_passes
+from forwardpass.bench.processes import OwnProcess
 from forwardpass.errors import ForwardPassError
 
 NAME = "openvino-genai"
@@ -24,18 +23,14 @@ class OpenVinoGenAi:
             raise ForwardPassError(f"the peer {NAME} is not installed: pip install {NAME}")
         self.name, self.settings = name, combinations(SWITCHES, fixed, NAME)
         self._model, self._threads = model, threads
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process = OwnProcess(NAME)
 
     def rates(self, setting: Setting, works: Sequence[Work]) -> list[float]:
         loading = (str(self._model), self._threads, setting["pa"])
-        try:
-            return self._process.submit(_rates, loading, works).result()
-        except (BrokenExecutor, ImportError, RuntimeError) as error:
-            cause = (str(error).strip().splitlines() or ["it crashed"])[-1]
-            raise ForwardPassError(f"{NAME} could not run {self._model}: {cause}") from None
+        return self._process.call(_rates, loading, works)
 
     def close(self) -> None:
-        self._process.shutdown(cancel_futures=True)
+        self._process.close()
 
 
 # The rest runs in the peer's process.
@@ -56,8 +51,7 @@ def _load(path: str, threads: int, paged: int) -> tuple[Any, int]:
 
 
 def _rates(loading: tuple[Any, ...], works: Sequence[Work]) -> list[float]:
-    timed = {p: _pass(*_load(*loading), p, decoded) for p, decoded in passes(works).items()}
-    return [timed[work.prompt][bool(work.decoded)] for work in works]
+    return in_passes(works, functools.partial(_pass, *_load(*loading)))
 
 
 def _pass(pipeline: Any, tokens: int, prompt: int, decoded: int) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from forwardpass.bench.calls import complete
-from forwardpass.bench.contender import Setting, Work, passes
+from forwardpass.bench.contender import Setting, Work, in_passes
 from forwardpass.bench.cost import Cost
 from forwardpass.bench.figures import OURS
 from forwardpass.errors import ContextError
@@ -28,8 +28,7 @@ class Ours:
         self.overheads: dict[tuple[str, str], list[float]] = defaultdict(list)  # by name and unit
 
     def rates(self, setting: Setting, works: Sequence[Work]) -> list[float]:
-        timed = {prompt: self._pass(prompt, decoded) for prompt, decoded in passes(works).items()}
-        return [timed[work.prompt][bool(work.decoded)] for work in works]
+        return in_passes(works, self._pass)
 
     def _pass(self, prompt: int, decoded: int) -> tuple[float, float]:
         """The rates of prefill and decode. Sampling and detokenizing are on the clock."""

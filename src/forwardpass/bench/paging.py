@@ -9,13 +9,12 @@ clock, by dropping experts alone. That is kinder to it than a kernel would be.
 import ctypes
 import importlib.util
 import mmap
-import multiprocessing
 import os
 import random
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,6 +26,7 @@ from forwardpass.backends.cpu.mapped import cache, pager
 from forwardpass.bench import llama_cpp_python
 from forwardpass.bench.calls import load, prepare
 from forwardpass.bench.figures import Figure
+from forwardpass.bench.processes import OwnProcess
 from forwardpass.checkpoint.open import open_checkpoint
 from forwardpass.checkpoint.tensor import Extent
 from forwardpass.errors import RequestError
@@ -50,8 +50,8 @@ def measure(settings: dict[str, Any], runs: int) -> Iterator[Figure]:
     for _ in range(runs):
         results = {}
         for name, run in engines.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results[name] = process.submit(run, settings, checkpoint.path).result()
+            with closing(OwnProcess(name)) as process:
+                results[name] = process.call(run, settings, checkpoint.path)
         rounds.append(results)
     yield Figure("cap", "MiB", [cap / 2**20])
     for name in engines:

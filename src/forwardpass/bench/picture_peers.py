@@ -11,6 +11,7 @@ from typing import Self
 
 from PIL import Image
 
+from forwardpass.bench.llama_cpp_python import open_llama
 from forwardpass.errors import RequestError
 from forwardpass.llm.sight import Sight
 
@@ -54,15 +55,9 @@ def first_token(peer: Peer, setting: str, data: bytes, question: str) -> tuple[f
 
 @cache
 def _llama_cpp(peer: Peer, flash_attention: str) -> Ask:
-    llama_cpp = import_module("llama_cpp")
-    model = llama_cpp.Llama(
-        peer.model,
-        chat_handler=llama_cpp.llama_chat_format.MTMDChatHandler(peer.tower, verbose=False),
-        n_ctx=2048,
-        n_threads=peer.threads,
-        n_threads_batch=peer.threads,
-        flash_attn=flash_attention == "1",
-        verbose=False,
+    tower = import_module("llama_cpp.llama_chat_format").MTMDChatHandler(peer.tower, verbose=False)
+    model = open_llama(
+        peer.model, peer.threads, chat_handler=tower, n_ctx=2048, flash_attn=flash_attention == "1"
     )
     model.create_chat_completion([{"role": "user", "content": "Hi"}], max_tokens=1)  # loads both
 

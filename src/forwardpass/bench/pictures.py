@@ -2,11 +2,9 @@
 
 import io
 import logging
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -15,7 +13,7 @@ from PIL import Image
 
 from forwardpass.bench.figures import Figure, Row
 from forwardpass.bench.picture_peers import Peer, first_token, settings_of
-from forwardpass.errors import ForwardPassError
+from forwardpass.bench.processes import OwnProcess
 from forwardpass.images.sources import with_pictures
 from forwardpass.llm.request import from_keywords
 from forwardpass.llm.service import Service
@@ -72,13 +70,10 @@ def _start(
 ) -> tuple[tuple[str, str], Turn]:
     """In a process of its own, at its fastest setting."""
     peer = Peer.of(name, service.sight, threads)
-    process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+    process = stack.enter_context(closing(OwnProcess(f"the peer {name}")))
 
     def turn(setting: str, data: bytes) -> tuple[float, int]:
-        try:
-            return process.submit(first_token, peer, setting, data, QUESTION).result()
-        except (BrokenExecutor, ImportError, OSError, ValueError, RuntimeError) as error:
-            raise ForwardPassError(f"the peer {name} could not run: {error}") from None
+        return process.call(first_token, peer, setting, data, QUESTION)
 
     best = min(settings_of(name), key=lambda setting: turn(setting, photo(STRIP, 0))[0])
     return (name, best), partial(turn, best)

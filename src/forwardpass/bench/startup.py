@@ -1,26 +1,22 @@
 """From the start of a process to its first token, and the most memory that it held."""
 
-import multiprocessing
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from typing import Any
 
 from forwardpass.bench.figures import Figure
+from forwardpass.bench.processes import OwnProcess, command_line
 from forwardpass.errors import ForwardPassError
 
 PROMPT = "The capital of France is"
 
 
 def our_command(settings: dict[str, Any]) -> list[str]:
-    sizes = {name: f"{settings[name]}B" for name in ("memory", "gpu_memory") if settings.get(name)}
-    given = {name: value for name, value in (settings | sizes).items() if value is not None}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
-    answer = ["--raw", "--max-tokens=1", "--temperature=0", PROMPT]
-    return [sys.executable, "-m", "forwardpass", "run", *flags, *answer]
+    return command_line("run", settings, "--raw", "--max-tokens=1", "--temperature=0", PROMPT)
 
 
 def time_starts(commands: Mapping[str, list[str]], runs: int) -> Iterator[tuple[str, Figure]]:
@@ -37,8 +33,8 @@ def time_starts(commands: Mapping[str, list[str]], runs: int) -> Iterator[tuple[
 
 def _from_fresh_process(command: list[str]) -> tuple[float, int]:
     """A child's peak memory is never reported below its parent's, so it gets a small parent."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as parent:
-        return parent.submit(_first_output, command).result()
+    with closing(OwnProcess("a timed start")) as parent:
+        return parent.call(_first_output, command)
 
 
 def _first_output(command: list[str]) -> tuple[float, int]:
