@@ -38,6 +38,7 @@ def read_sheet(path, delimiter=","):
         (CLEAN, "utf-8"),
         ("Text to translate,,\n\n" + CLEAN.replace("\n", "\r\n,,\r\n"), "utf-8-sig"),
         ("Text\n\n" + CLEAN, "utf-8"),
+        (CLEAN.replace("Target language", '"Target\nlanguage"'), "utf-8"),
         ("id;TEXT; TARGET LANGUAGE \na;the cat ;French\nb;=1+1, {text};Dutch", "utf-16"),
     ],
 )
@@ -51,6 +52,11 @@ def test_json_lines_fill_it_too(tmp_path):
     good, lacking, empty = source(tmp_path, text, "{n} {system}", name="in.jsonl").rows()
     assert good.fields == {"prompt": '2 ["x"]'}
     assert "no column is named 'system'" in lacking.problem and "all empty" in empty.problem
+
+
+def test_an_id_of_zero_is_filled_in(tmp_path):
+    [row] = source(tmp_path, '{"id": 0, "text": "Hi"}', "{id}: {text}", name="in.jsonl").rows()
+    assert row.fields == {"prompt": "0: Hi"}
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,18 @@ def test_other_columns_are_kept_apart_and_announced(read, caplog):
     assert "'Topic'" in caplog.text and "'temprature'" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "content", ['prompt,"My\nnote"\nWhy?,x\n', '"My\r\nnote",prompt\r\nx,Why?\r\n']
+)
+def test_a_name_with_a_line_break_makes_no_row(read, content):
+    [row] = read(content).rows()
+    assert (row.line, row.fields, row.extra) == (3, {"prompt": "Why?"}, {"My\nnote": "x"})
+
+
+def test_an_open_quote_in_the_header_swallows_no_row(read):
+    assert read('prompt,"note\nWhy?,x\nHow?,"y"\n').count == 2
+
+
 def test_a_code_page_must_be_named(read):
     with pytest.raises(ForwardPassError, match=r"line 3 .*--encoding cp1252"):
         read(CSV.encode("cp1252"))

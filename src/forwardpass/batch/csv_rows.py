@@ -2,7 +2,8 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from forwardpass.batch.row import ENCODING_HINT, UNDECODED, Json, Row
@@ -17,24 +18,37 @@ MAX_CELL = 2**31 - 1
 @dataclass(frozen=True)
 class Header:
     line: int
+    last_line: int  # a name may have line breaks in it
     delimiter: str
     spaced: bool  # typed by hand, with a space after each delimiter
     names: list[str]
 
 
+def column_key(name: str) -> str:
+    """Names that differ only in letter case and white space are the same."""
+    return " ".join(name.lower().split())
+
+
 def find_header(lines: Iterable[str], column: str = "prompt") -> Header | None:
-    """The first line with a cell that names `column`. Titles may come before it."""
-    for line, text in enumerate(itertools.islice(lines, HEADER_WITHIN), start=1):
+    """The first row with a cell that names `column`. Titles may come before it."""
+    start = [text[:100_000] for text in itertools.islice(lines, HEADER_WITHIN)]
+    for line, text in enumerate(start, start=1):
         for delimiter in NO_DELIMITER + DELIMITERS:
-            cells = next(
-                csv.reader([text[:100_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
-            names = [cell.strip() for cell in cells]
-            if column.lower() in map(str.lower, names):
-                while not names[-1]:
+            cells, height = _first_row(start[line - 1 :], delimiter)
+            if column_key(column) in map(column_key, cells):
+                names = [cell.strip() for cell in cells]
+                while names and not names[-1]:
                     names.pop()
-                return Header(line, delimiter, f"{delimiter} " in text, names)
+                return Header(line, line + height - 1, delimiter, f"{delimiter} " in text, names)
     return None
+
+
+def _first_row(lines: Sequence[str], delimiter: str) -> tuple[list[str], int]:
+    """Its cells, and how many lines it takes: only one, if a quote is out of place."""
+    with suppress(csv.Error):
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        return next(reader, []), reader.line_num
+    return next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True), []), 1
 
 
 def csv_rows(lines: Iterable[str], header: Header) -> Iterator[Row]:
@@ -46,13 +60,13 @@ def csv_records(lines: Iterable[str], header: Header) -> Iterator[Row]:
     names = _column_names(header)
     csv.field_size_limit(MAX_CELL)
     reader = csv.reader(
-        itertools.islice(_checked(lines), header.line, None),
+        itertools.islice(all_text(lines), header.last_line, None),
         delimiter=header.delimiter,
         skipinitialspace=header.spaced,
         strict=True,
     )
     while True:
-        line = header.line + reader.line_num + 1
+        line = header.last_line + reader.line_num + 1
         try:
             cells = next(reader)
         except StopIteration:
@@ -61,9 +75,7 @@ def csv_records(lines: Iterable[str], header: Header) -> Iterator[Row]:
             problem = (
                 'a quote is out of place: put the cell in quotes, and write each " in it as ""'
             )
-            if (
-                header.line + reader.line_num > line
-            ):  # there is no telling where the next row starts
+            if header.last_line + reader.line_num > line:  # no telling where the next row starts
                 raise RequestError(f"from line {line} on, {problem}") from None
             yield Row(line, problem=problem)
         else:
@@ -81,8 +93,8 @@ def csv_cells(lines: Iterable[str], header: Header) -> Iterator[Json]:
         }
 
 
-def _checked(lines: Iterable[str]) -> Iterator[str]:
-    """In a CSV file, one undecodable byte means a code page: every row is in doubt."""
+def all_text(lines: Iterable[str]) -> Iterator[str]:
+    """Outside JSON, one undecodable byte means a code page: every row is in doubt."""
     for line, text in enumerate(lines, start=1):
         if UNDECODED.search(text):
             raise RequestError(f"line {line} has bytes that are not text: {ENCODING_HINT}")

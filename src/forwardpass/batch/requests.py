@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from forwardpass.batch.csv_rows import column_key
 from forwardpass.batch.results import openai_result, plain_result
 from forwardpass.batch.row import Json, Row
 from forwardpass.errors import RequestError
@@ -44,16 +45,15 @@ def translate(service: Service, row: Row, defaults: Defaults) -> tuple[list[Prep
     if row.is_openai:
         call = _openai_call(service, row.fields, defaults.sampling)
         return call.prompts, lambda completions: openai_result(row, call.response(completions))
-    return [_plain(service, _with_pictures(row, defaults.image_column), defaults)], partial(
-        plain_result, row
-    )
+    prompt = _plain(service, _with_pictures(row, defaults.image_column), defaults)
+    return [prompt], partial(plain_result, row)
 
 
 def _with_pictures(row: Row, column: str | None) -> Json:
     """A cell has one picture, or in JSON perhaps a list. An empty one has none."""
     if column is None or not row.line:
         return row.fields
-    cells = [cell for name, cell in row.extra.items() if name.lower() == column.lower()]
+    cells = [cell for name, cell in row.extra.items() if column_key(name) == column_key(column)]
     if not cells:
         raise RequestError(f"the row has no column {column!r}; leave it empty for no picture")
     cell = cells[0].strip() if isinstance(cells[0], str) else cells[0]

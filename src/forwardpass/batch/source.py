@@ -33,7 +33,7 @@ _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed",
     b"PAR1": "a Parquet file",
 }
-ONE_DOCUMENT = re.compile(r"\s*(\[\s*[{\"]|\{[ \t]*\n\s*\")")  # a JSON array, or indented JSON
+_ONE_DOCUMENT = re.compile(r"\s*(\[\s*[{\"]|\{[ \t]*\n\s*\")")  # a JSON array, or indented JSON
 _MAX_NAMES_SHOWN = 8
 
 
@@ -101,8 +101,7 @@ class Source:
         """None for JSON Lines."""
         with self._open() as file:
             lines = list(itertools.islice(file, HEADER_WITHIN))
-        if ONE_DOCUMENT.match("".join(lines)):
-            raise RequestError("it is one JSON document: write one object a line, as jq -c does")
+        refuse_one_document(lines)
         start = list(itertools.takewhile(lambda line: not _is_json(line), lines))
         if self._template and len(start) == len(lines) and any(map(str.strip, lines)):
             header: Header | None = self._template.find_header(start)
@@ -148,6 +147,11 @@ def sniff_encoding(start: bytes) -> str:
         if start.startswith(magic):
             raise RequestError(f"it is {what}: save it as CSV or JSON Lines")
     return encoding_of(start)
+
+
+def refuse_one_document(start: list[str]) -> None:
+    if _ONE_DOCUMENT.match("".join(start)):
+        raise RequestError("it is one JSON document: write one object a line, as jq -c does")
 
 
 def _is_json(line: str) -> bool:

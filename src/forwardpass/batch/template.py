@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
-from forwardpass.batch.csv_rows import Header, find_header
+from forwardpass.batch.csv_rows import Header, column_key, find_header
 from forwardpass.batch.row import Json, Row
 from forwardpass.errors import RequestError
 
@@ -15,7 +15,7 @@ _MOST_NAMES = 256
 
 
 def _key(name: str) -> str:
-    return " ".join(name.strip("{}").lower().split())
+    return column_key(name.strip("{}"))
 
 
 class Template:
@@ -41,7 +41,7 @@ class Template:
     def fill(self, record: Row) -> Row:
         """Cells go in as they are: braces in a cell are not filled in turn."""
         line, id, columns = record.line, record.id, record.fields
-        cells: Json = {"id": id or "", "custom_id": id or ""}
+        cells: Json = {"id": id, "custom_id": id}
         cells |= {_key(name): value for name, value in columns.items()}
         if problem := record.problem or self._problem(columns):
             return Row(line, id, extra=columns, problem=problem)

@@ -7,10 +7,17 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from forwardpass.batch.csv_rows import HEADER_WITHIN, NO_DELIMITER, csv_records, find_header
+from forwardpass.batch.csv_rows import (
+    HEADER_WITHIN,
+    NO_DELIMITER,
+    all_text,
+    column_key,
+    csv_records,
+    find_header,
+)
 from forwardpass.batch.json_rows import json_objects
-from forwardpass.batch.row import ENCODING_HINT, UNDECODED, Row
-from forwardpass.batch.source import ONE_DOCUMENT, sniff_encoding
+from forwardpass.batch.row import ENCODING_HINT, Row
+from forwardpass.batch.source import refuse_one_document, sniff_encoding
 from forwardpass.errors import RequestError
 
 log = logging.getLogger("forwardpass")
@@ -75,9 +82,7 @@ def _format_of(name: str, start: list[str], column: str | None) -> str:
 
 def _plain_rows(lines: Iterable[str], start: list[str], column: str) -> Iterator[Row]:
     empty = 0
-    for line, text in enumerate(lines, start=1):
-        if UNDECODED.search(text):
-            raise RequestError(f"line {line} has bytes that are not text: {ENCODING_HINT}")
+    for line, text in enumerate(all_text(lines), start=1):
         if text := text.removeprefix("\ufeff").strip():
             yield Row(line, fields={column: text})
         empty += not text
@@ -86,8 +91,7 @@ def _plain_rows(lines: Iterable[str], start: list[str], column: str) -> Iterator
 
 
 def _json_rows(lines: Iterable[str], start: list[str], column: str) -> Iterator[Row]:
-    if ONE_DOCUMENT.match("".join(start)):
-        raise RequestError("it is one JSON document: write one object a line, as jq -c does")
+    refuse_one_document(start)
     return json_objects(lines, column)
 
 
@@ -110,7 +114,7 @@ _READERS = {"lines": _plain_rows, "jsonl": _json_rows, "csv": _csv_rows}
 def _text_of(row: Row, column: str) -> str:
     if row.problem:
         raise RequestError(f"line {row.line}: {row.problem}")
-    alike = (value for key, value in row.fields.items() if key.strip().lower() == column.lower())
+    alike = (value for key, value in row.fields.items() if column_key(key) == column_key(column))
     text = row.fields.get(column, next(alike, None))
     if not isinstance(text, str):
         raise RequestError(f"line {row.line} has no string named {column!r}: see --column")
