@@ -15,7 +15,7 @@ _UNTOUCHED_BYTES = 1 << 29  # reserved but hardly used: threads' stacks and heap
 def cache_dir() -> Path:
     """Where kernels, packed weights and quantized models go. It may not exist, or be read-only."""
     if chosen := os.environ.get("FORWARDPASS_CACHE"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))  # not all that set variables expand a ~
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or os.path.expanduser("~/.cache")) / "forwardpass"
 

@@ -139,6 +139,7 @@ def test_a_full_context_is_reported_or_shifted():
         (["Hi", "--logit-bias=999=1"], "logit_bias"),
         (["Hi", "--logit-bias=five"], "--logit-bias"),
         (["Hi", "--json-schema={oops"], "--json-schema"),
+        (["Hi", f"--tools=[{'1' * 5000}]"], "--tools"),
         (["Hi", "--json-schema=absent.json"], "absent.json"),
         (["Hi", "--regex=("], "regex"),
         (["Hi", "--raw", "--system=x"], "--raw"),

@@ -7,7 +7,7 @@ import sys
 import pytest
 import tiny
 
-from forwardpass.host import available_memory, default_threads
+from forwardpass.host import available_memory, cache_dir, default_threads
 
 
 @pytest.fixture
@@ -91,3 +91,10 @@ def test_a_model_runs_under_a_limit_on_address_space(limit, taken):
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.strip() == "3", done.stderr
+
+
+def test_the_cache_may_be_named_from_the_home_folder(monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("FORWARDPASS_CACHE", "~/kept")
+    assert cache_dir() == tmp_path / "kept"

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from forwardpass.cli import terminal
-from forwardpass.cli.options import POSITIVE, Keywords, json_option, model_options
+from forwardpass.cli.options import POSITIVE, Keywords, json_option, model_options, typed_options
 
 TESTS = ("prefill", "decode", "deep", "start")
 # Each is a module of `forwardpass.bench` with a function `measure(settings, runs)`.
@@ -118,10 +118,8 @@ def bench(
 
 
 def _refuse_with(flag: str, *names: str) -> None:
-    context = click.get_current_context()
-    for option in context.command.params:
-        source = context.get_parameter_source(option.name or "")
-        if option.name in names and source is click.core.ParameterSource.COMMANDLINE:
+    for option in typed_options():
+        if option.name in names:
             raise click.UsageError(f"{option.opts[0]} does not apply with {flag}")
 
 

@@ -71,7 +71,8 @@ class JsonOrFile(TextOrFile):
         super().__init__("{[")
 
     def convert(self, value: str, param: Any, ctx: Any) -> Any:
+        text = super().convert(value, param, ctx)
         try:
-            return json.loads(super().convert(value, param, ctx))
-        except (json.JSONDecodeError, RecursionError) as error:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
             self.fail(f"not JSON: {error}", param, ctx)

@@ -4,7 +4,7 @@ import click
 import numpy as np
 
 from forwardpass.cli import terminal
-from forwardpass.cli.options import Keywords
+from forwardpass.cli.options import Keywords, typed_options
 from forwardpass.inspection.drift import log_softmax
 from forwardpass.llm.request import Request
 from forwardpass.llm.service import Service
@@ -17,11 +17,8 @@ _HARMLESS = ("words", "raw", "as_json", "logprobs")
 
 def text_of(request: Request, settings: Keywords, allowed: tuple[str, ...]) -> str:
     """An encoder has no chat template and draws nothing, so the options for those are refused."""
-    context = click.get_current_context()
-    for option in context.command.params:
-        name = option.name or ""
-        is_given = context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
-        if is_given and name not in (*settings, *allowed):
+    for option in typed_options():
+        if option.name not in (*settings, *allowed):
             raise click.UsageError(f"{option.opts[-1]} is for a model that generates; leave it out")
     return str(request.prompt or request.messages[-1]["content"])  # type: ignore[index]
 
@@ -32,10 +29,8 @@ def fill_masks(service: Service, request: Request, settings: Keywords, as_json: 
     masks = []
     for logits in reader.mask_logits(reader.framed(text)):
         logits = logits[: service.known_tokens]
-        ids, chances = (
-            best(logits, request.sampling.logprobs or _WORDS),
-            np.exp(log_softmax(logits)),
-        )
+        ids = best(logits, request.sampling.logprobs or _WORDS)
+        chances = np.exp(log_softmax(logits))
         words = zip(ids, spell(service, ids), strict=True)
         masks.append(
             [{"id": i, "text": word, "probability": float(chances[i])} for i, word in words]

@@ -34,6 +34,14 @@ def option_group(parameter: str, **options: Decorator) -> Decorator:
     return decorate
 
 
+def typed_options() -> list[click.Parameter]:
+    """Those of the running command that its command line gives."""
+    context, typed = click.get_current_context(), click.core.ParameterSource.COMMANDLINE
+    return [
+        p for p in context.command.params if context.get_parameter_source(p.name or "") is typed
+    ]
+
+
 def complete_model(context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
     """For a shell: the downloaded models whose names start so, or else files."""
     from click.shell_completion import CompletionItem
