@@ -60,7 +60,7 @@ def test_pull_list_and_rm(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flag", "ours"), [("--ctx-size", "--context"), ("--n-gpu-layers", "--backend gpu")]
+    ("flag", "ours"), [("--ctx-size", "--context"), ("-ngl", "--backend gpu"), ("-hf", "-m")]
 )
 def test_a_peers_flag_names_ours(flag, ours):
     assert f"use {ours}" in invoke("run", flag, "99", "Hi").error

@@ -1,4 +1,4 @@
-"""A request that has ended leaves nothing for the cycle collector, which the server seldom runs."""
+"""A request that has ended leaves nothing for the cycle collector."""
 
 import asyncio
 import gc

@@ -45,6 +45,13 @@ def test_a_result_follows_a_stored_call_or_a_reference_to_it(create):
     assert len({create(**way, max_output_tokens=1).usage.input_tokens for way in ways}) == 1
 
 
+def test_references_count_as_what_they_stand_for():
+    store, id = StoredResponses(8 << 20), "a" * 24
+    store.keep([], {"id": f"resp_{id}", "output": [{"id": f"msg_{id}00", "text": "a" * 2**20}]})
+    with pytest.raises(Refusal, match="refers to over 64 MiB"):
+        store.order(None, {"input": [{"id": f"msg_{id}00"}] * 100_000})
+
+
 def test_what_is_not_stored_says_so(server, create):
     unstored, deleted = (create(input="a", max_output_tokens=1, store=s) for s in (False, True))
     assert (unstored.store, deleted.store) == (False, True)

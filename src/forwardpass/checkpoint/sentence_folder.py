@@ -36,7 +36,7 @@ def with_modules(checkpoint: Checkpoint, store: Store) -> Checkpoint:
             store.fetch([name])
             config |= read_json(store.folder / name, MAX_CONFIG_BYTES)
         if path and present(weights := f"{path}/model.safetensors"):
-            stored = read_safetensors(*store.open([weights]))
+            stored = read_safetensors(store.open([weights])[0])
             tensors |= {f"{path}/{name}": tensor for name, tensor in stored.items()}
         modules.append(Module(kind, path, config))
     return replace(checkpoint, tensors=tensors, files=tuple(files), modules=tuple(modules))

@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NoReturn
 
 import click
@@ -42,13 +43,13 @@ _COMPLETE = "_FORWARDPASS_COMPLETE"  # set by a shell that wants completions
 # As llama.cpp and vLLM spell them.
 _PEERS_FLAGS = {
     "-c --ctx-size --max-model-len": "--context",
-    "--n-gpu-layers --gpu-layers --device": "--backend gpu, and --gpu-memory for a part",
+    "-ngl --n-gpu-layers --gpu-layers --device": "--backend gpu, and --gpu-memory for a part",
     "--n-predict --predict --max-new-tokens": "--max-tokens",
     "--temp": "--temperature",
     "--repeat-penalty": "--repetition-penalty",
-    "--cache-type-k --cache-type-v --kv-cache-dtype": "--kv",
+    "-ctk -ctv --cache-type-k --cache-type-v --kv-cache-dtype": "--kv",
     "--model-draft": "--draft",
-    "--hf-repo --model-url": "-m, which takes a hub id",
+    "-hf --hf-repo --model-url": "-m, which takes a hub id",
     "--system-prompt": "--system",
 }
 # Loading makes many objects and no garbage; at Python's own rate, collecting takes 8% of a start.
@@ -128,6 +129,9 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    for word in takewhile("--".__ne__, arguments):
+        if word in ("-ngl", "-ctk", "-ctv", "-hf"):  # click would read their letters one by one
+            raise click.NoSuchOption(word)
     # Not `forwardpass.main()`, which has its own ideas of how errors and closed pipes should end.
     try:
         with forwardpass.make_context("forwardpass", arguments) as context:

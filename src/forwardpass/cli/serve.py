@@ -1,5 +1,6 @@
 """`forwardpass serve`"""
 
+import gc
 import os
 import re
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from forwardpass.server.settings import ServerSettings, Wanted
 
 KEY_VARIABLE = "FORWARDPASS_API_KEY"
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
+_OBJECTS_PER_COLLECTION = 5_000  # `main` puts collections off, but a server runs for weeks
 _OF_ONE_MODEL = ("lora", "adapters", "mmproj", "chat_template")
 
 
@@ -240,6 +242,7 @@ def serve(
             f"Serving {name}\n  chat page     {url}\n"
             f"  OpenAI API    {url}/v1\n  Anthropic API {url}\n  Ollama API    {url}\n"
         )
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         listening.run(app, listener)
 
 

@@ -172,6 +172,8 @@ def _yes_or_no(load: Loader, model: Model) -> list[Stage]:
     else:
         read = partial(Settings.count, low=0, high=model.config.vocab_size - 1)
         head = model.head.outputs(settings.each("sentence.answers", read)[:2])
+        # Which rows these are depends on the tokenizer too, so no packed file may keep them.
+        head = replace(head, weight=replace(head.weight, origin=None))
         load.weights.in_gguf_form[name] = head.weight
         load.weights.in_gguf_form.pop("output.weight", None)
     return [head, _first_less_second] if head.weight.shape[0] == 2 else [head]

@@ -55,7 +55,7 @@ def read_card(settings: Mapping[str, Any]) -> Card:
     adapters = loading.default_adapter(checkpoint) if lora is None else loading.open_adapters(lora)
     sight = Sight(source, checkpoint, load_vocabulary(checkpoint), settings.get("mmproj"))
     model = sight.join(load_model(checkpoint), settings.get("quant"))
-    if (draft := settings.get("draft")) not in (None, "auto", "ngram", "mtp", "q4_0"):
+    if loading.is_draft_path(draft := settings.get("draft")):
         loading.open_model(draft, "draft")
     vocabulary, template = sight.vocabulary, settings.get("chat_template")
     return replace(

@@ -1,5 +1,6 @@
 """The responses of /v1/responses that later requests may continue. They are kept in memory only."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from forwardpass.server.pool.catalog import Catalog
 from forwardpass.server.protocols.order import Order, order_for
 from forwardpass.server.protocols.responses import ResponsesCall
 from forwardpass.server.protocols.responses_body import as_items
+from forwardpass.server.settings import MAX_BODY_BYTES
 
 _OVERHEAD = 384  # bytes of Python's own for each
 
@@ -42,7 +44,7 @@ class StoredResponses:
         else:
             history = []
         if isinstance(items, list) and (history or any(map(_reference, items))):
-            body = body | {"input": [*history, *map(self._resolved, items)]}
+            body = body | {"input": [*history, *self._all_resolved(items)]}
         return order_for(partial(StoredCall, self), catalog, body)
 
     def keep(self, given: object, response: Json) -> bool:
@@ -62,14 +64,27 @@ class StoredResponses:
         self._kept.remove(id)
         return {"id": id, "object": "response", "deleted": True}
 
-    def _resolved(self, item: object) -> object:
-        """An item's id is its response's, with another prefix and two digits more."""
-        if not (id := _reference(item)):
-            return item
-        digits = id.partition("_")[2]
-        output = self.get(f"resp_{digits[:24]}", "input")["output"]
-        if found := [each for each in output if each["id"] == id]:
-            return found[0]
+    def _all_resolved(self, items: list[object]) -> Iterator[object]:
+        """What references stand for counts as if it had been sent."""
+        size = 0
+        for item in items:
+            if id := _reference(item):
+                item, read = self._resolved(id)
+                if (size := size + read) > MAX_BODY_BYTES:
+                    most = f"over {MAX_BODY_BYTES >> 20} MiB of responses"
+                    raise Refusal(
+                        413, f"input refers to {most}: send less at a time", field="input"
+                    )
+            yield item
+
+    def _resolved(self, id: str) -> tuple[Json, int]:
+        """The item, and the bytes read. Its id is its response's, with another prefix and two
+        digits more.
+        """
+        response = self._find(f"resp_{id.partition('_')[2][:24]}", "input").response
+        for item in pydantic_core.from_json(response)["output"]:
+            if item["id"] == id:
+                return item, len(response)
         raise RequestError(f"no response has the item {id!r:.80}: send the item itself", "input")
 
     def _find(self, id: str, field: str | None = None) -> _Entry:

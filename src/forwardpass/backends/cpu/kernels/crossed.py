@@ -10,7 +10,7 @@ factor is 128 higher, since x86 wants it unsigned; `InputLayout.crossed` keeps a
 """
 
 from forwardpass.backends.cpu.kernels.panels import PackedBlock, WideBlock
-from forwardpass.backends.cpu.kernels.sums import BlockProduct, Cells, broadcast
+from forwardpass.backends.cpu.kernels.sums import Block, BlockProduct, Cells, broadcast
 from forwardpass.jit.control import loop
 from forwardpass.jit.function import target
 from forwardpass.jit.instructions import dot_byte_pairs, pin
@@ -19,12 +19,14 @@ from forwardpass.jit.types import I16, U8, U32
 from forwardpass.jit.values import Value, constant
 
 
-class CrossedBlock(WideBlock):
-    """Its quads are centred on 128 and on 0, in turn. Each span has -Σ a·b."""
+def _start_at(block: Block, span: Index, vector: int) -> Pointer:
+    """The spans' -Σ a·b are the last fields of a block."""
+    spans = block.format.block // block.layout.inputs.span
+    return block.place(block.layout.wide_block_bytes + 4 * (span - spans), vector, U32)
 
-    def start_at(self, span: Index, vector: int) -> Pointer:
-        spans = self.format.block // self.layout.inputs.span
-        return self.place(self.layout.wide_block_bytes + 4 * (span - spans), vector, U32)
+
+class CrossedBlock(WideBlock):
+    """Its quads are centred on 128 and on 0, in turn: the a and the b of the identity."""
 
     def fill_codes(self, packed: PackedBlock) -> None:
         layout, form, lanes = self.layout, self.layout.inputs, target().lanes
@@ -40,7 +42,7 @@ class CrossedBlock(WideBlock):
                         self.place(chunk * layout.chunk + column + 4, v, U32)[0] = b.view(U32)
                         start -= dot_byte_pairs(a, b)
                     span = (chunk * layout.chunk + first) // form.span
-                    self.start_at(span, v)[0] = start.view(U32)
+                    _start_at(self, span, v)[0] = start.view(U32)
 
 
 class CrossedProduct(BlockProduct):
@@ -51,9 +53,8 @@ class CrossedProduct(BlockProduct):
         sums = {}
         for t, v in self.cells:
             block, vector = self.vectors[v]
-            sums[t, v] = pin(
-                starts[t].view(I16) + block.start_at(number, vector).load(0, lanes).view(I16)
-            )
+            own = _start_at(block, number, vector).load(0, lanes)
+            sums[t, v] = pin(starts[t].view(I16) + own.view(I16))
         inputs = self._inputs(chunk * self.layout.chunk)
         for quad in range(span * form.span // 4, (span + 1) * form.span // 4, 2):
             for t, row in enumerate(inputs):

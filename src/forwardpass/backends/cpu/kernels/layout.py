@@ -195,7 +195,7 @@ class Layout:
     @property
     def coarse(self) -> bool:
         """Whether the inputs' rounding loses more than that of the weights did."""
-        return self.inputs.paired and self.format.bits == 8
+        return self.isa.byte_dot == "pairs" and self.format.bits == 8
 
     @cached_property
     def inputs(self) -> InputLayout:
@@ -221,5 +221,5 @@ class Layout:
         span_limit *= span_limit < 127 * span // 2
         middle = (max(format.levels) + self.bias) // 2 + 1
         crossed = middle if self.isa.adds_faster_on and middle <= _WIDEST_CROSSED else 0
-        limits = pair_limit, span_limit
-        return InputLayout(format.block, span, self.bias, True, sum_run, *limits, crossed=crossed)
+        bounds = pair_limit, span_limit
+        return InputLayout(format.block, span, self.bias, True, sum_run, *bounds, crossed=crossed)

@@ -150,7 +150,7 @@ def _wait_for_turn(entry: Entry, origin: Origin) -> BaseFileLock:
     lock, size, idle = entry.lock(), 0, 0
     while not _took(lock, seconds=1):
         if not (size or idle):
-            log.info(f"Waiting for another process, which is packing {origin.name}.")
+            log.info(f"Waiting for an earlier load of {origin.name} to store its packed weights.")
         size, idle = entry.size, idle + 1 if entry.size == size else 1
         if idle > _PATIENCE:
             raise OSError(errno.EBUSY, "another process has stalled while writing there")
