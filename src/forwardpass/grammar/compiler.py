@@ -70,7 +70,9 @@ class GrammarCompiler:
             whole = run_bounded("tools", reply_grammar, *parts, seconds=_FOR_TOOLS)
         else:
             whole = reply_grammar(*parts)
-        return self._compiled(whole, "tools" if format.offer.tools else field or "think", untrusted)
+        return self._compiled(
+            whole, "tools" if format.offer.tools or not field else field, untrusted
+        )
 
     def checker(self, sampling: Sampling, format: ReplyFormat | None) -> "Checker | None":
         """For what `compile` has taken, if a schema is part of it."""
