@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+_M_ARENA_MAX = -8
 _UNTOUCHED_BYTES = 1 << 29  # reserved but hardly used: threads' stacks and heaps, page tables
 
 
@@ -41,6 +42,14 @@ def available_memory(root: Path = Path("/")) -> int:
     usable = [_unclaimed(psutil.virtual_memory(), own.rss), *_left_in_containers(root, own.rss)]
     reservable = [left - _UNTOUCHED_BYTES for left in _left_to_reserve(root, own)]
     return max(0, min(usable + reservable))
+
+
+def share_one_heap() -> None:
+    """For threads that start later. glibc would give each a heap, which keeps all that it has ever
+    held at once. So a server's memory would creep up for hours, as large requests meet each thread.
+    """
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(_M_ARENA_MAX, 1)
 
 
 def commits_at_once() -> bool:

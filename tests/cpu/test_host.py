@@ -1,6 +1,7 @@
 """Cores and memory, as a made-up machine's files describe them."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -98,3 +99,23 @@ def test_the_cache_may_be_named_from_the_home_folder(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("FORWARDPASS_CACHE", "~/kept")
     assert cache_dir() == tmp_path / "kept"
+
+
+_ALLOCATES_IN_A_THREAD = """
+import ctypes, sys
+from concurrent.futures import ThreadPoolExecutor
+from forwardpass.host import share_one_heap
+libc = ctypes.CDLL(None)
+libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+if sys.argv[1] == "True":
+    share_one_heap()
+print(ThreadPoolExecutor().submit(libc.malloc, 5000).result() < libc.sbrk(ctypes.c_long(0)))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has a heap per thread")
+@pytest.mark.parametrize("shared", ["True", "False"])
+def test_threads_can_share_the_main_heap(shared):
+    command = [sys.executable, "-c", _ALLOCATES_IN_A_THREAD, shared]
+    own = {name: value for name, value in os.environ.items() if name != "MALLOC_ARENA_MAX"}
+    assert subprocess.check_output(command, text=True, env=own).strip() == shared

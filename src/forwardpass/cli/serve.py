@@ -23,6 +23,7 @@ from forwardpass.cli.options import (
     replicas_option,
 )
 from forwardpass.errors import RequestError
+from forwardpass.host import share_one_heap
 from forwardpass.server.durations import read_duration
 from forwardpass.server.settings import ServerSettings, Wanted
 
@@ -203,6 +204,7 @@ def serve(
 
     Several models load on demand, and share --memory and --threads.
     """
+    share_one_heap()
     from forwardpass.checkpoint.hub import forbid_downloads
     from forwardpass.server import listening
     from forwardpass.server.app import create_app
