@@ -8,6 +8,7 @@ import numpy as np
 import passes
 import pytest
 import tiny
+from kernel_rig import multiply, random_matrix
 
 from forwardpass.backends.cpu.runner import CpuRunner
 from forwardpass.backends.graph import survey
@@ -117,3 +118,12 @@ def test_closing_ends_the_threads():
         assert not worker.is_alive()
     with pytest.raises(EngineError, match="closed"):
         run.run([run.span([5])])
+
+
+@pytest.mark.parametrize("threads", [2, 3, 5, 9])
+def test_queues_of_rows_lose_no_item_and_change_no_bit(threads):
+    weight = random_matrix("Q8_0", 160, 64)
+    x = np.random.default_rng(threads).normal(size=(700, 64))
+    alone = multiply(x, weight)
+    for chunk in (17, 33, 125, 250):
+        assert np.array_equal(multiply(x, weight, threads=threads, chunk=chunk), alone)

@@ -28,7 +28,9 @@ class Segments:
         self.words[: len(words)] = words
 
     def cut(self, rows: int, size: int) -> None:
-        self.write([(first, min(first + size, rows), 0, 1) for first in range(0, rows, size)])
+        """The last rows come first, as in attention, so that they go to the same threads."""
+        firsts = reversed(range(0, rows, size))
+        self.write([(first, min(first + size, rows), 0, 1) for first in firsts])
 
 
 class RowCuts:
@@ -37,7 +39,7 @@ class RowCuts:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.count = capacity, 0
         self.whole, self.groups = Segments(1), Segments(capacity)
-        # For matrix products that have too few strips of columns for the threads.
+        # For narrow matrix products.
         self.bands = {most: Segments(most) for most in BAND_COUNTS}
 
     def write(self, rows: int, threads: int) -> None:

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 
 from forwardpass.backends.cpu.batch import BAND_COUNTS, Segments
 from forwardpass.backends.cpu.calls import Call, Watch
-from forwardpass.backends.cpu.kernels.tile import COLUMN_GRAIN, PAIR_GRAIN
+from forwardpass.backends.cpu.kernels.tile import COLUMN_GRAIN
 
 _ITEM_BYTES = 1 << 20  # of weights: a long enough stream to reach memory's full speed
 _STRIPS_PER_THREAD = 8
+# A product with fewer columns than this for each thread is cut into bands of rows too. Each band
+# unpacks the weights again, which costs less there than to pass the rows from core to core.
+_BAND_COLUMNS = 1024
 _MEAN_COLUMNS = 128  # with many rows, wider results would leave the L2 cache between calls
 
 
@@ -47,7 +50,7 @@ class Stage:
             return rows
         if not self.is_matrix:
             return rows.groups
-        wanted = _STRIPS_PER_THREAD * threads * PAIR_GRAIN / self.width
+        wanted = threads * _BAND_COLUMNS / self.width
         return rows.bands[min((n for n in BAND_COUNTS if n >= wanted), default=BAND_COUNTS[-1])]
 
     def strips(self, threads: int) -> tuple[int, int]:

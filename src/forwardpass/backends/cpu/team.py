@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,7 +15,7 @@ from forwardpass.backends.cpu.allocation import allocate
 from forwardpass.backends.cpu.kernels import dispatch
 from forwardpass.backends.cpu.kernels.tile import round_up
 from forwardpass.jit.isa import Isa
-from forwardpass.jit.kernel import Compiled
+from forwardpass.jit.kernel import Argument, Compiled, to_word
 
 
 def _yield_address() -> int:
@@ -28,18 +28,17 @@ def _yield_address() -> int:
 
 
 class _Worker:
-    def __init__(self, work: Compiled, board: Bytes, scratch: Bytes) -> None:
+    def __init__(self, work: Compiled, arguments: Sequence[Argument]) -> None:
         self._alarm, self._stopping = threading.Lock(), False
         self._alarm.acquire()
         self._thread = threading.Thread(
-            target=self._run, args=(work, board, scratch), name="forwardpass-worker", daemon=True
+            target=self._run, args=(work, arguments), name="forwardpass-worker", daemon=True
         )
         self._thread.start()
 
-    def _run(self, work: Compiled, board: Bytes, scratch: Bytes) -> None:
-        yield_core = _yield_address()
+    def _run(self, work: Compiled, arguments: Sequence[Argument]) -> None:
         while self._alarm.acquire() and not self._stopping:
-            work(board, scratch, yield_core, 0)
+            work(*arguments, 0)
 
     def wake(self) -> None:
         """If it is still awake, it will look for work once more before it sleeps."""
@@ -62,20 +61,24 @@ class Team:
     def __init__(self, threads: int, scratch_bytes: int, isa: Isa) -> None:
         self.scratch_bytes = round_up(scratch_bytes, 4096)
         self._work = dispatch.work.compile(isa)
-        self._board = allocate(8 * dispatch.BOARD_WORDS)
-        self._scratch = np.split(allocate(threads * self.scratch_bytes, huge=True), threads)
-        self._arguments = (self._board.ctypes.data, self._scratch[0].ctypes.data, _yield_address())
+        board, queues = allocate(8 * dispatch.BOARD_WORDS), min(threads, dispatch.MOST_QUEUES)
+        scratch = np.split(allocate(threads * self.scratch_bytes, huge=True), threads)
+        self._arguments: list[Sequence[Argument]] = [  # of each thread; they keep the memory alive
+            (board, own, number * queues // threads, queues, _yield_address())
+            for number, own in enumerate(scratch)
+        ]
+        self._own_words = [to_word(argument) for argument in self._arguments[0]]
         self._workers: list[_Worker] = []
         self._process = 0
         self.close = weakref.finalize(self, _stop, self._workers)
 
     def run(self, program: int) -> None:
         if self._process != os.getpid():  # the first step, or the first since a fork
-            self._workers[:] = [_Worker(self._work, self._board, s) for s in self._scratch[1:]]
+            self._workers[:] = [_Worker(self._work, each) for each in self._arguments[1:]]
             self._process = os.getpid()
         for worker in self._workers:
             worker.wake()
-        self._work(*self._arguments, program)
+        self._work(*self._own_words, program)
 
 
 class SharedTeam:
