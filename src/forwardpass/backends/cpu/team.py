@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from forwardpass.arrays import Bytes
 from forwardpass.backends.cpu.allocation import allocate
 from forwardpass.backends.cpu.kernels import dispatch
 from forwardpass.backends.cpu.kernels.tile import round_up
